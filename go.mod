@@ -1,0 +1,3 @@
+module github.com/mq/mq
+
+go 1.26.0
