@@ -1,0 +1,126 @@
+package driver
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"log/slog"
+	"net"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/mq/mq/internal/backoff"
+)
+
+// Config is a URL and the client's options, parsed and checked. A driver returns
+// [ErrUnsupported] or [ErrInvalid] for a setting that it cannot honour.
+type Config struct {
+	// Scheme is in lower case.
+	Scheme string
+	// Hosts are the URL's comma-separated hosts, each with a port if it had one.
+	// There may be none. See [WithPort].
+	Hosts []string
+	// Path is what follows the slash after the hosts, unescaped.
+	Path     string
+	Username string
+	Password Secret
+	// Params holds the URL's values for the driver's own Keys.
+	Params Params
+
+	// TLS is nil unless the user asked for TLS. The driver must then refuse to
+	// go on without it. See [Config.Handshake].
+	TLS *tls.Config
+
+	// DialTimeout bounds connecting and logging in.
+	DialTimeout time.Duration
+	// WriteTimeout bounds a write, and the wait for the reply to a request.
+	WriteTimeout time.Duration
+	// Heartbeat is how often an idle connection is probed. One that stays silent
+	// for two or three times as long is dead.
+	Heartbeat time.Duration
+	// MessageTimeout is how long the broker is to wait for the answer to a
+	// delivery, or 0 for the driver's default. It becomes [Capabilities.Lease]
+	// where that can be renewed, and [Capabilities.MaxHold] elsewhere.
+	MessageTimeout time.Duration
+
+	// Dial opens a connection within DialTimeout. Every socket of a driver comes
+	// from it, HTTP included.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+	// Logger is the only place where a driver may write.
+	Logger *slog.Logger
+	// OnReconnect, if set, is called when [Config.Reconnect] succeeds.
+	OnReconnect func()
+}
+
+// Handshake starts TLS on conn and verifies the server as the host of address,
+// unless the user named another. It closes conn if that fails.
+func (c *Config) Handshake(ctx context.Context, conn net.Conn, address string) (net.Conn, error) {
+	settings := c.TLS.Clone()
+	if settings.ServerName == "" {
+		settings.ServerName, _, _ = net.SplitHostPort(address)
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.DialTimeout)
+	defer cancel()
+	secure := tls.Client(conn, settings)
+	if err := secure.HandshakeContext(ctx); err != nil {
+		_ = conn.Close()
+		return nil, fmt.Errorf("TLS handshake with %s: %w", address, err)
+	}
+	return secure, nil
+}
+
+// Reconnect logs that the connection to what was lost through cause, and calls
+// connect with backoff until it succeeds. It fails only when ctx ends.
+func (c *Config) Reconnect(ctx context.Context, what string, cause error, connect func(context.Context) error) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	c.Logger.Warn("mq: connection lost; reconnecting", "to", what, "error", cause)
+	for try := 1; ; try++ {
+		if err := backoff.Sleep(ctx, backoff.Reconnect.After(try)); err != nil {
+			return err
+		}
+		err := connect(ctx)
+		if err == nil {
+			c.Logger.Info("mq: reconnected", "to", what, "tries", try)
+			if c.OnReconnect != nil {
+				c.OnReconnect()
+			}
+			return nil
+		}
+		if backoff.WorthLogging(try) && ctx.Err() == nil {
+			c.Logger.Warn("mq: still reconnecting", "to", what, "tries", try, "error", err)
+		}
+	}
+}
+
+// WithPort returns host with the given port, unless it has one.
+func WithPort(host string, port int) string {
+	if _, _, err := net.SplitHostPort(host); err == nil {
+		return host
+	}
+	return net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(port))
+}
+
+// Secret is a string that no formatting or logging reveals, not even from an
+// unexported field. The zero value is empty.
+type Secret struct {
+	reveal func() string // fmt prints a func as an address
+}
+
+// NewSecret hides s.
+func NewSecret(s string) Secret {
+	return Secret{func() string { return s }}
+}
+
+// Reveal returns the string, to be sent to the broker.
+func (s Secret) Reveal() string {
+	if s.reveal == nil {
+		return ""
+	}
+	return s.reveal()
+}
+
+// String returns a placeholder.
+func (Secret) String() string { return "[secret]" }

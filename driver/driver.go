@@ -1,0 +1,185 @@
+// Package driver is what a broker must supply to stand behind package mq.
+//
+// A driver holds a broker's wire and topology. Validation, batching, resending,
+// retries, dead letters, leases, draining and reconnecting belong to mq, so a
+// driver tries each thing once and says truthfully how it went. Package mqtest
+// checks a driver against every promise that mq makes.
+package driver
+
+import (
+	"context"
+	"time"
+)
+
+// Driver opens connections to one kind of broker.
+type Driver interface {
+	// Keys lists the URL keys that the driver reads from [Config.Params].
+	// mq refuses any other key before it calls Open.
+	Keys() []string
+
+	// Open reaches the broker and logs in, so that a wrong address or password
+	// fails here. ctx bounds this call alone.
+	Open(ctx context.Context, cfg Config) (Conn, error)
+}
+
+// Conn is one client's access to a broker, however many sockets that takes.
+// It outlives outages: a method that finds its socket gone dials again, once.
+// Methods are called concurrently, and each returns when its context ends.
+type Conn interface {
+	// Capabilities describes the broker. mq calls it once, after Open.
+	Capabilities() Capabilities
+
+	// Ping makes one round trip to the broker.
+	Ping(ctx context.Context) error
+
+	// Publish stores a batch, creating any topic or group that it addresses,
+	// and sets each message's Err before it returns. A batch may mix addresses
+	// and delays and may repeat an ID. One message's failure must not fail
+	// another. ctx ends only when the client closes, so the driver gives up on
+	// a silent broker by itself. It must neither change the messages nor read
+	// them after it returns.
+	//
+	// A topic with no group keeps its messages for the first group to come.
+	Publish(ctx context.Context, batch []*Outgoing)
+
+	// Declare creates a group if it is missing, leaving its [Mode] open. The
+	// group gets every message published after Declare returns.
+	Declare(ctx context.Context, group Address) error
+
+	// Receive declares the group and joins it, or makes a private queue. The
+	// first Receive fixes a group's Mode, and one with another Mode fails with
+	// [ErrInvalid]. ctx bounds this call alone. Deliveries may start before it
+	// returns.
+	Receive(ctx context.Context, intake Intake, inbox Inbox) (Receiver, error)
+
+	// Close drops every socket without waiting for the broker, interrupts the
+	// calls under way, and returns when the driver's goroutines have ended.
+	Close() error
+}
+
+// Capabilities are the facts about a broker that mq's policy depends on.
+type Capabilities struct {
+	// Broker and Version name the server, such as "RabbitMQ" and "4.2.5".
+	Broker, Version string
+
+	// MaxSize is the largest [Message.Size] that the driver can always store,
+	// after what its own encoding takes.
+	MaxSize int
+
+	// Pipeline is how many Publish calls may be under way at once; 0 means 1.
+	// Messages that arrive while all are busy form the next batch.
+	Pipeline int
+
+	// Local says that Publish never waits for anything, so mq may call it on
+	// the publisher's own goroutine, beyond the Pipeline limit.
+	Local bool
+
+	// Ordering says that Receive supports [Ordered].
+	Ordering bool
+
+	// Log says that the broker keeps one position for each [Source] rather than
+	// a mark on each message. Before an Ordered source is given up, mq then
+	// works through every message that precedes one it has started.
+	Log bool
+
+	// MaxWindow is the largest window that a Receiver takes; 0 is unlimited.
+	MaxWindow int
+
+	// Lease is how long the broker waits for an answer or an [Extender.Extend]
+	// before it takes a delivery back; 0 when there is nothing to renew.
+	Lease time.Duration
+
+	// MaxHold is how long a delivery may stay unanswered in all; 0 is for ever.
+	MaxHold time.Duration
+
+	// DelayMargin is how long before its DueAt a message may be delivered by
+	// design, because the broker's timer is no finer. mq holds a message in
+	// memory for up to this long (a second at least), and defers it again in
+	// the broker if it is earlier still.
+	DelayMargin time.Duration
+}
+
+// Mode is how the members of a group share its messages.
+type Mode int
+
+const (
+	// Shared gives each message to any one member.
+	Shared Mode = iota
+
+	// Ordered gives all messages of one Key to one member at a time, in the
+	// order stored. No other member gets a message of that key until the first
+	// has closed or lost its source, and what it left unacknowledged then comes
+	// first. mq never releases an Ordered delivery, and a window of 0 must not
+	// hand the group to another member.
+	Ordered
+
+	// Private is a queue for one receiver, which gets what is published to the
+	// topic while it lives and disappears when it closes or dies. It is not a
+	// group: the address's Group is only a label.
+	Private
+)
+
+// Intake says what a [Receiver] is to receive.
+type Intake struct {
+	Address
+	Mode Mode
+
+	// Window is the first value of [Receiver.SetWindow], at least 1.
+	Window int
+
+	// Tags, if any, are the only ones wanted. mq filters by them itself, so a
+	// driver need not.
+	Tags []string
+
+	// DeadLetters is where mq will publish this group's dead letters; zero for
+	// Private. A driver that may be unable to create it then can check it now.
+	DeadLetters Address
+}
+
+// Receiver is one member of a group. mq calls its methods one at a time, with
+// slices that it reuses afterwards. Only Close waits for a reply. A method that
+// cannot write gives up within the write timeout and reports through the
+// [Inbox]; receipts from a lost source are ignored.
+type Receiver interface {
+	// Ack removes messages from the group for good.
+	Ack(receipts []Receipt)
+
+	// Release hands messages back, for any member to receive at once.
+	Release(receipts []Receipt)
+
+	// SetWindow bounds the deliveries that are neither acknowledged nor
+	// released; 0 stops intake. A driver with several sources may exceed it by
+	// a small factor, and must let no source starve.
+	SetWindow(n int)
+
+	// Close leaves the group. It returns once the broker has taken in every
+	// earlier Ack, and has handed back all else that was sent to this receiver,
+	// so that nothing finished is delivered again and nothing unfinished has to
+	// wait for a timeout. When ctx ends it drops its sockets and returns. The
+	// Inbox is not used afterwards. Close is also called after [Inbox.Fail].
+	Close(ctx context.Context) error
+}
+
+// Inbox is mq's side of a [Receiver]. Its methods never block or call the
+// Receiver, and may be called from any goroutine.
+type Inbox interface {
+	// Deliver takes messages in the order of their source. The driver may reuse
+	// the slice. The bodies become mq's, and handlers may write to them; the
+	// header maps are only read.
+	Deliver(batch []Delivery)
+
+	// Withdraw says that a source is to be given up in good order, and will
+	// deliver nothing more. mq drops its unstarted deliveries without settling
+	// them, and closes the channel once each started one has been dropped or
+	// passed to Ack or Release. The driver hands back what is left.
+	Withdraw(source Source) (settled <-chan struct{})
+
+	// Lost says that the broker has taken back all of one source's deliveries
+	// while the Receiver goes on. The driver restores such a source by itself,
+	// with [Config.Reconnect].
+	Lost(source Source)
+
+	// Fail says that the whole Receiver is broken. mq forgets its deliveries,
+	// closes it, and calls Receive again with backoff.
+	Fail(err error)
+}

@@ -1,0 +1,24 @@
+package driver
+
+import "errors"
+
+// The errors that a driver wraps to say what became of a call. Package mq has
+// the same values under the same names.
+var (
+	// ErrInvalid means that an argument or a URL is wrong.
+	ErrInvalid = errors.New("mq: invalid")
+	// ErrTooLarge means that a message is past a size limit.
+	ErrTooLarge = errors.New("mq: too large")
+	// ErrUnsupported means that this broker cannot do what was asked.
+	ErrUnsupported = errors.New("mq: unsupported")
+	// ErrRejected means that at least one group's queue refused the message.
+	ErrRejected = errors.New("mq: rejected by the broker")
+	// ErrUnconfirmed means that the message may or may not have been stored.
+	ErrUnconfirmed = errors.New("mq: unconfirmed")
+	// ErrUnavailable means that nothing was stored, and a later try may succeed.
+	ErrUnavailable = errors.New("mq: broker unavailable")
+	// ErrDenied means that the broker refused the credentials, or that they lack a permission.
+	ErrDenied = errors.New("mq: access denied")
+	// ErrClosed means that the client has been shut down.
+	ErrClosed = errors.New("mq: closed")
+)

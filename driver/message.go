@@ -1,0 +1,95 @@
+package driver
+
+import "time"
+
+// ReservedPrefix starts the names of the headers that belong to the library.
+// mq's own pass through a driver like any other header. A driver may use the
+// prefix for the fields of [Message], and takes those out again on delivery.
+const ReservedPrefix = "mq-"
+
+// HeaderOverhead is what [Message.Size] allows for framing one header.
+const HeaderOverhead = 8
+
+// Message is what a broker stores. Every field must come back as it went in,
+// byte for byte, whatever names or characters the broker keeps for itself.
+//
+// mq has checked what its users publish: ID, Key, Tag and header names are valid
+// UTF-8 of at most 255 bytes, and headers take at most 16 KiB, plus 2 KiB of
+// mq's own. A copy of a plain client's message may break those limits; one that
+// the driver cannot store fails alone, with [ErrTooLarge].
+type Message struct {
+	// ID is never empty on the way in. For a plain client's message, the driver
+	// supplies the broker's own ID if there is one.
+	ID       string
+	Key, Tag string
+	Headers  map[string]string
+	Body     []byte
+
+	// Timestamp is when the message was first published, kept to the
+	// millisecond or better. It is zero if a plain client gave none.
+	Timestamp time.Time
+
+	// DueAt is when the message may be handled; zero means at once. It may be
+	// rounded up to the millisecond, never down. The driver delivers it as near
+	// to then as the broker can, and never behind a message that is due later.
+	// Where the choice is between early and much too late, as past a broker's
+	// longest delay, it delivers early and mq defers the message again.
+	DueAt time.Time
+
+	// Attempts is how many attempts the message has used up.
+	Attempts int
+}
+
+// Size is the measure that [Capabilities.MaxSize] limits.
+func (m *Message) Size() int {
+	size := len(m.ID) + len(m.Key) + len(m.Tag) + len(m.Body)
+	for name, value := range m.Headers {
+		size += len(name) + len(value) + HeaderOverhead
+	}
+	return size
+}
+
+// Address names a topic, or with Group one group of it. Both pass [CheckName]
+// or come from [Derive]. Distinct addresses never share a queue.
+type Address struct {
+	Topic, Group string
+}
+
+// Outgoing is a message on its way to a broker, with room for the result.
+type Outgoing struct {
+	Message
+
+	// To is a topic, for all its groups, or one group alone.
+	To Address
+
+	// Err is nil on entry, and left so only if the broker confirmed the message.
+	// mq resends after [ErrUnconfirmed] and [ErrUnavailable]. Any other error is
+	// final and, but for [ErrRejected], means that nothing was stored.
+	Err error
+}
+
+// Source tells apart the connections or partitions that feed one [Receiver].
+// A value is not used again after [Inbox.Withdraw] or [Inbox.Lost].
+type Source uint64
+
+// Receipt identifies a delivery to the [Receiver] that made it.
+type Receipt struct {
+	Source Source
+	Tag    uint64
+}
+
+// Delivery is a message that a broker has lent to a [Receiver]. A message with
+// none of the driver's metadata, or with damaged metadata, is delivered too,
+// with whatever can be read.
+type Delivery struct {
+	Message
+	Receipt Receipt
+
+	// Redeliveries is how often the broker has delivered this same copy before,
+	// or 0 if it keeps no count.
+	Redeliveries int
+
+	// Unreadable is set when a newer release stored the message in a format
+	// that this one does not know. mq leaves it in the broker.
+	Unreadable error
+}

@@ -1,0 +1,113 @@
+package driver
+
+import (
+	"context"
+	"time"
+)
+
+// Extender is a [Receiver] whose broker has a [Capabilities.Lease].
+type Extender interface {
+	// Extend starts each delivery's lease again.
+	Extend(receipts []Receipt)
+}
+
+// Deferrer is a [Receiver] whose broker can hand a message back with a delay.
+// mq then needs no copy to defer a message that arrived early.
+type Deferrer interface {
+	// Defer is Release under the timing rules of [Message.DueAt].
+	Defer(receipt Receipt, until time.Time)
+}
+
+// Vetter is a [Conn] that refuses some valid messages, such as delayed ones on
+// certain topics. mq asks before it prepares a transaction that it will later
+// commit through Publish.
+type Vetter interface {
+	// Vet returns the final error that Publish would give, and stores nothing.
+	Vet(ctx context.Context, msg *Outgoing) error
+}
+
+// Transactor is a [Conn] whose broker has half messages of its own. Without
+// it, and for delayed messages, mq keeps them in an ordinary topic.
+type Transactor interface {
+	// JoinProducers makes this client a live member of a producer group, until
+	// the result is closed and through outages. ctx bounds this call alone.
+	//
+	// The driver calls adopt with each half message of the group that the broker
+	// asks about or has given up on, whoever prepared it. When adopt returns
+	// nil, mq has stored the message elsewhere and will see to its outcome, and
+	// the driver discards the broker's half. Otherwise the driver sees to it that
+	// the half comes up again. adopt blocks, and may be called concurrently.
+	JoinProducers(ctx context.Context, group string, adopt func(context.Context, *Outgoing) error) (Producers, error)
+}
+
+// Producers is a membership of a producer group. It is safe for concurrent use,
+// and its errors mean the same as [Outgoing.Err].
+type Producers interface {
+	// Prepare stores msg, which has no DueAt, where no consumer sees it.
+	Prepare(ctx context.Context, msg *Outgoing) (Half, error)
+
+	// Close leaves the group, and returns when no call to adopt is running.
+	Close(ctx context.Context) error
+}
+
+// Half is a prepared message. mq calls only one of its methods, again after an
+// error, and nil means that the broker confirmed the outcome.
+type Half interface {
+	// Commit publishes the message, even if it has been adopted meanwhile.
+	Commit(ctx context.Context) error
+	// Rollback discards the message.
+	Rollback(ctx context.Context) error
+}
+
+// Inspector is a [Conn] that can count messages. It creates nothing, and
+// returns [ErrUnsupported] for what the broker does not tell.
+type Inspector interface {
+	// Groups lists a topic's groups, without private queues.
+	Groups(ctx context.Context, topic string) ([]string, error)
+
+	// Stats counts a group's messages. A group that does not exist has none.
+	Stats(ctx context.Context, group Address) (Stats, error)
+}
+
+// Stats are a group's counts, each -1 where the broker does not tell.
+type Stats struct {
+	// Ready messages wait for a member. Every Inspector knows this count; on a
+	// [Capabilities.Log] broker it includes those in flight.
+	Ready int64
+	// InFlight messages are with a member.
+	InFlight int64
+	// Delayed messages are not due yet.
+	Delayed int64
+}
+
+// Provisioner is a [Conn] for a broker on which an application may lack the
+// right to create what it uses. Without it, mq declares each group.
+type Provisioner interface {
+	// Plan lists all that the broker must have for usage, and changes nothing.
+	Plan(ctx context.Context, usage Usage) ([]Resource, error)
+
+	// Provision creates whatever of the Plan is missing.
+	Provision(ctx context.Context, usage Usage) error
+}
+
+// Usage is what an application will ask of a broker, derived topics included.
+type Usage struct {
+	// Publishes are the addresses that it publishes to, with or without a delay.
+	Publishes []Address
+	// Receives are its subscriptions. It also publishes to each one's own
+	// group, with delays, unless that is Private.
+	Receives []Intake
+	// ProducerGroups are those that it joins through [Transactor].
+	ProducerGroups []string
+	// User, if set, is the account that is to be granted all this.
+	User string
+}
+
+// Resource is one thing that a broker must have, in the broker's own terms.
+type Resource struct {
+	// Kind is such as "topic", "queue", "group" or "grant".
+	Kind string
+	Name string
+	// Detail is what else an operator needs to create it by hand.
+	Detail string
+}
