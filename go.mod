@@ -11,5 +11,6 @@ require (
 	github.com/nsqio/go-diskqueue v1.1.0 // indirect
 	github.com/nsqio/go-nsq v1.1.0 // indirect
 	github.com/nsqio/nsq v1.3.0 // indirect
+	github.com/rabbitmq/amqp091-go v1.17.0 // indirect
 	golang.org/x/sys v0.49.0 // indirect
 )
