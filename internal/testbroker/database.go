@@ -120,9 +120,7 @@ func newMariaDB(ctx context.Context, place placer) (*Database, error) {
 	})...)
 	n.env = env
 	err = errors.Join(
-		s.write("init.sql",
-			"CREATE DATABASE IF NOT EXISTS mq;",
-			fmt.Sprintf("GRANT ALL ON *.* TO '%s'@'%%' IDENTIFIED BY '%s' WITH GRANT OPTION;", User, Password)),
+		s.write("init.sql", configFile("mariadb.sql")),
 		fillOnce(s.path("data"), func(string) error {
 			return run(n.command(ctx, filepath.Join(base, "bin", "mariadb-install-db"), append(common, "--skip-test-db")...))
 		}))

@@ -17,21 +17,22 @@ const defaultRocketVersion = "5.5.1"
 // port as the broker behind it. macOS needs `ifconfig lo0 alias 127.0.0.2` first.
 const FaultIP = "127.0.0.2"
 
-// RocketOptions sets up a private RocketMQ. The zero value is like the shared one.
+// RocketOptions sets up a private RocketMQ. The zero value is one name server
+// and one broker, configured like the shared one.
 type RocketOptions struct {
-	// Version defaults to $ROCKETMQ_VERSION, then to 5.5.1. Mind that 4.9.7
-	// listens on every interface.
+	// Version defaults to $ROCKETMQ_VERSION, then to 5.5.1.
 	Version string
 	// NameServers is how many to start; the default is one.
 	NameServers int
 	// Brokers has an entry for each broker; the default is one.
 	Brokers []BrokerOptions
 	// TLS makes every server accept TLS, beside plaintext on the same port.
+	// Without it they refuse TLS, unless FullSpeed is set.
 	TLS *CA
 	// JVMArgs go to every server, after ours, which they override.
 	JVMArgs []string
-	// FullSpeed is for measuring: it keeps Java's optimising compiler, which
-	// private servers otherwise give up to start sooner.
+	// FullSpeed runs the servers as the shared ones run, for measuring. Otherwise
+	// they give up Java's optimising compiler, and more, to start sooner.
 	FullSpeed bool
 }
 
@@ -121,15 +122,15 @@ func (c *RocketCluster) addNameServer(ctx context.Context, place placer) error {
 	if err != nil {
 		return err
 	}
-	node, err := c.newServer(ctx, s, c.options.Version, "namesrv", "-Xmx128m", "org.apache.rocketmq.namesrv.NamesrvStartup", nil)
+	node, err := c.newServer(ctx, s, c.options.Version, "namesrv", "-Xmx128m", nil)
 	c.NameServers = append(c.NameServers, node)
 	return err
 }
 
 func (c *RocketCluster) addBroker(ctx context.Context, place placer, o BrokerOptions) error {
 	version := cmp.Or(o.Version, c.options.Version)
-	if isRocket4(version) && (o.ACL || o.BehindProxy) {
-		return fmt.Errorf("BrokerOptions.ACL and BehindProxy need RocketMQ 5, not %s", version)
+	if isRocket4(version) && o.ACL {
+		return fmt.Errorf("BrokerOptions.ACL needs RocketMQ 5, not %s", version)
 	}
 	s, err := place("broker")
 	if err != nil {
@@ -148,7 +149,7 @@ func (c *RocketCluster) addBroker(ctx context.Context, place placer, o BrokerOpt
 		"brokerIP2=" + loopback,
 		"storePathRootDir=" + s.path("store"),
 	}, o.properties())
-	b.Node, err = c.newServer(ctx, s, version, "broker", "-Xmx1g", "org.apache.rocketmq.broker.BrokerStartup", properties)
+	b.Node, err = c.newServer(ctx, s, version, "broker", "-Xmx1g", properties)
 	c.Brokers = append(c.Brokers, b)
 	return err
 }
@@ -174,21 +175,29 @@ func (o BrokerOptions) properties() []string {
 }
 
 // newServer describes a name server or a broker; role is RocketMQ's word for it.
-func (c *RocketCluster) newServer(ctx context.Context, s site, version, role, heap, mainClass string, properties []string) (*Node, error) {
-	java, classPath, err := installRocket(ctx, version)
+func (c *RocketCluster) newServer(ctx context.Context, s site, version, role, heap string, properties []string) (*Node, error) {
+	r, err := installRocket(ctx, version)
 	if err != nil {
 		return nil, err
 	}
-	if isRocket4(version) {
-		progressf("notice: RocketMQ %s's %s listens on every network interface, with no authentication", version, role)
-		if err := s.write("conf/logback_"+role+".xml", "<configuration/>"); err != nil {
+	argv := []string{r.program("java"), heap, "-cp", r.classPath}
+	if !c.options.FullSpeed {
+		archive, err := r.classArchive(ctx)
+		if err != nil {
 			return nil, err
 		}
+		argv = append(argv, "-XX:SharedArchiveFile="+archive)
 	}
-	argv := slices.Concat([]string{java, heap}, c.jvmArgs(s, role), []string{"-cp", classPath, mainClass, "-c", s.path("server.properties")})
+	argv = slices.Concat(argv, c.jvmArgs(s, role), []string{r.launcher, role, "-c", s.path("server.properties")})
 	properties = append([]string{"bindAddress=" + loopback, "listenPort=" + s.port(0)}, properties...)
-	return newNode(s, "boot success", argv...), s.write("server.properties", properties...)
+	return newNode(s, "boot success", argv...), errors.Join(
+		s.write("server.properties", properties...),
+		s.write("logback.xml", configFile("logback.xml")),
+		s.write("conf/logback_"+role+".xml", "<configuration/>")) // RocketMQ 4 insists on one
 }
+
+// noTLS spares a server from generating a certificate of its own as it starts.
+const noTLS = "-Dtls.server.mode=disabled"
 
 func (c *RocketCluster) jvmArgs(s site, role string) []string {
 	args := []string{
@@ -202,10 +211,11 @@ func (c *RocketCluster) jvmArgs(s site, role string) []string {
 		"-Djava.io.tmpdir=" + s.dir,
 		"-Duser.home=" + s.dir,
 		"-Drocketmq.home.dir=" + s.dir,
-		"-Drmq.logback.configurationFile=rmq." + role + ".logback.xml",
 	}
-	if !c.options.FullSpeed {
-		args = append(args, "-XX:TieredStopAtLevel=1")
+	if c.options.FullSpeed {
+		args = append(args, "-Drmq.logback.configurationFile=rmq."+role+".logback.xml")
+	} else {
+		args = append(args, "-Drmq.logback.configurationFile="+s.path("logback.xml"), "-XX:TieredStopAtLevel=1", noTLS)
 	}
 	if ca := c.options.TLS; ca != nil {
 		args = append(args,
@@ -245,7 +255,7 @@ func (c *RocketCluster) StartProxy(t T, settings ...string) *RocketProxy {
 		fmt.Sprintf(`"remotingListenPort": %s, "grpcServerPort": %s`, s.port(0), s.port(1)),
 	}, settings...), ",")+"}"), &config))
 	text, err := json.Marshal(config)
-	check(t, errors.Join(err, s.write("proxy.json", string(text))))
+	check(t, errors.Join(err, s.write("proxy.json", string(text)), s.write("logback.xml", configFile("logback.xml"))))
 
 	node := newNode(s, "startup successfully", slices.Concat(
 		[]string{j.program("java"), "-Xmx512m"},

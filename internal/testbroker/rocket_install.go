@@ -58,39 +58,66 @@ func (j jdk) fetchJars(ctx context.Context, version string, artifacts ...string)
 	return filepath.Join(dir, "lib", "*"), err
 }
 
-// withoutReplication puts config/NoReplication.java on a class path of RocketMQ 5.
-func (j jdk) withoutReplication(ctx context.Context, version, classPath string) (string, error) {
-	source := configFile("NoReplication.java")
-	dir, err := cached("rocketmq-patch-"+version+"-"+fingerprint(source), func(dir string) error {
-		s := site{dir: dir}
-		if err := errors.Join(
-			s.write("NoReplication.java", source),
-			s.write("classes/META-INF/service/org.apache.rocketmq.store.ha.HAService", "NoReplication"),
-		); err != nil {
-			return err
-		}
-		if err := j.run(ctx, dir, "javac", "-proc:none", "-cp", classPath, "-d", "classes", "NoReplication.java"); err != nil {
-			return err
-		}
-		return j.run(ctx, dir, "jar", "cf", "patch.jar", "-C", "classes", ".")
-	})
-	return strings.Join([]string{filepath.Join(dir, "patch.jar"), classPath}, string(os.PathListSeparator)), err
+// rocketInstall is what it takes to run a name server or broker of one version.
+type rocketInstall struct {
+	jdk
+	version, classPath string
+	launcher           string // the main class, from config/
 }
 
-// installRocket returns the java command and the class path of a broker and name server.
-func installRocket(ctx context.Context, version string) (java, classPath string, err error) {
+func installRocket(ctx context.Context, version string) (r rocketInstall, err error) {
 	if err := checkVersion("RocketMQ", version); err != nil {
-		return "", "", err
+		return r, err
 	}
-	j, err := findJDK(ctx)
+	r = rocketInstall{version: version, launcher: "Rocket5"}
+	if isRocket4(version) {
+		r.launcher = "Rocket4"
+	}
+	if r.jdk, err = findJDK(ctx); err != nil {
+		return r, err
+	}
+	jars, err := r.fetchJars(ctx, version, "broker", "namesrv")
 	if err != nil {
-		return "", "", err
+		return r, err
 	}
-	classPath, err = j.fetchJars(ctx, version, "broker", "namesrv")
-	if err == nil && !isRocket4(version) {
-		classPath, err = j.withoutReplication(ctx, version, classPath)
-	}
-	return j.program("java"), classPath, err
+	launcherJar, err := r.buildLauncher(ctx, jars)
+	r.classPath = launcherJar + string(os.PathListSeparator) + jars
+	return r, err
+}
+
+func (r rocketInstall) buildLauncher(ctx context.Context, jars string) (jar string, err error) {
+	file := r.launcher + ".java"
+	dir, err := cached("rocketmq-launcher-"+r.version+"-"+fingerprint(configFile(file)), func(dir string) error {
+		s := site{dir: dir}
+		// RocketMQ 4 does not look for this service.
+		const service = "classes/META-INF/service/org.apache.rocketmq.store.ha.HAService"
+		if err := errors.Join(s.write(file, configFile(file)), s.write(service, "Rocket5$NoReplication")); err != nil {
+			return err
+		}
+		if err := r.run(ctx, dir, "javac", "-proc:none", "-cp", jars, "-d", "classes", file); err != nil {
+			return err
+		}
+		return r.run(ctx, dir, "jar", "cf", "launcher.jar", "-C", "classes", ".")
+	})
+	return filepath.Join(dir, "launcher.jar"), err
+}
+
+// classArchive returns the classes that a broker loads, parsed ahead of time,
+// which halves the cost of a start. Making it takes one trial run.
+func (r rocketInstall) classArchive(ctx context.Context) (string, error) {
+	key := fingerprint(findProgram(r.program("java")) + r.classPath)
+	dir, err := cached("rocketmq-classes-"+r.version+"-"+key, func(dir string) error {
+		return Run(ctx, func(t T) error {
+			trial := RocketOptions{Version: r.version, FullSpeed: true, JVMArgs: []string{noTLS, "-XX:DumpLoadedClassList=classes"}}
+			broker := StartRocket(t, trial).Brokers[0]
+			if err := errors.Join(broker.Stop(), os.Mkdir(dir, 0o755)); err != nil {
+				return err
+			}
+			return r.run(ctx, dir, "java", "-Xshare:dump", "-XX:+UseSerialGC", "-cp", r.classPath,
+				"-XX:SharedClassListFile="+broker.path("classes"), "-XX:SharedArchiveFile=classes.jsa")
+		})
+	})
+	return filepath.Join(dir, "classes.jsa"), err
 }
 
 func isRocket4(version string) bool { return strings.HasPrefix(version, "4.") }

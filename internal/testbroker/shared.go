@@ -94,6 +94,10 @@ func (l local) describe(ctx context.Context, name Name) (nodes []*Node, url stri
 		}
 		return []*Node{epmd, rabbits[0].Node}, rabbits[0].URL, nil
 	case Rocket:
+		if version := askedVersion("ROCKETMQ_VERSION"); isRocket4(version) {
+			progressf("notice: RocketMQ %s listens on every network interface when it is run as shipped; "+
+				"this script patches it to stay on loopback", version)
+		}
 		c, err := newRocket(ctx, place, RocketOptions{FullSpeed: true})
 		if err != nil {
 			return nil, "", err

@@ -27,7 +27,7 @@ const usage = `usage: scripts/brokers COMMAND
 The names are nsq, rabbit, rocket, postgres and mariadb; none means all.
 
   RABBITMQ_VERSION=3.10.8    use this version, not 4.2.5
-  ROCKETMQ_VERSION=4.9.7     use this version, not 5.5.1; it listens on every interface
+  ROCKETMQ_VERSION=4.9.7     use this version, not 5.5.1
   MQ_BROKERS_DIR=DIR         keep a separate set of servers in DIR, never in Docker`
 
 var errUsage = errors.New(usage)

@@ -1,0 +1,73 @@
+import java.io.IOException;
+import java.net.Socket;
+import java.util.concurrent.locks.LockSupport;
+import org.apache.rocketmq.broker.BrokerController;
+import org.apache.rocketmq.broker.BrokerStartup;
+import org.apache.rocketmq.namesrv.NamesrvStartup;
+import org.apache.rocketmq.store.ha.DefaultHAService;
+
+/** Starts a RocketMQ 5 server: Rocket5 namesrv|broker -c FILE. */
+public class Rocket5 {
+    public static void main(String[] args) {
+        Runtime.getRuntime().addShutdownHook(new Thread(Rocket5::wakeIdlers));
+        String[] options = {args[1], args[2]};
+        if (args[0].equals("broker")) {
+            try {
+                startBroker(BrokerStartup.createBrokerController(options));
+            } catch (Exception e) {
+                e.printStackTrace();
+                Runtime.getRuntime().halt(1);
+            }
+        } else {
+            NamesrvStartup.main(options);
+        }
+    }
+
+    // A broker that starts quickly registers before it has found its name servers,
+    // and would then be missing from every route for ten seconds.
+    private static void startBroker(BrokerController broker) throws Exception {
+        broker.start();
+        for (String address : broker.getBrokerConfig().getNamesrvAddr().split(";")) {
+            while (!broker.getBrokerOuterAPI().getRemotingClient().getAvailableNameSrvList().contains(address) && listens(address)) {
+                Thread.sleep(50);
+            }
+        }
+        broker.registerBrokerAll(true, false, true);
+        System.out.println("The broker boot success.");
+    }
+
+    private static boolean listens(String address) {
+        String[] hostAndPort = address.split(":");
+        try (Socket socket = new Socket(hostAndPort[0], Integer.parseInt(hostAndPort[1]))) {
+            return true;
+        } catch (IOException e) {
+            return false;
+        }
+    }
+
+    // A clean stop spends most of its time waiting for threads to finish a sleep.
+    // These ones store nothing that a client of the PULL protocol has written.
+    private static void wakeIdlers() {
+        Thread waker = new Thread(() -> {
+            while (true) {
+                for (Thread t : Thread.getAllStackTraces().keySet()) {
+                    if (t.getName().matches("NettyEventExecutor|PopBufferMergeService|PopReviveService_.*")) {
+                        t.interrupt();
+                    }
+                }
+                LockSupport.parkNanos(50_000_000);
+            }
+        });
+        waker.setDaemon(true);
+        waker.start();
+    }
+
+    /** Replaces the replication service, which would listen on every interface. */
+    public static class NoReplication extends DefaultHAService {
+        @Override
+        public void start() {}
+
+        @Override
+        public void shutdown() {}
+    }
+}
