@@ -1,0 +1,21 @@
+# Narrow a run with, for example: make test PKGS=./nsq SERVERS=nsq TESTFLAGS='-run Delay'
+PKGS ?= ./...
+SERVERS ?=
+TESTFLAGS ?=
+
+# tools/ has no packages of its own.
+MODULES := . $(filter-out tools/,$(dir $(wildcard */go.mod)))
+LINTER := .bin/golangci-lint
+
+.PHONY: test lint
+
+# One package at a time, so that timing tests do not compete for the processor.
+test:
+	MQ_TEST_REQUIRE=1 scripts/brokers run $(SERVERS) -- go test -race -p 1 -count=1 -timeout 20m $(TESTFLAGS) $(PKGS)
+
+lint: $(LINTER)
+	set -e; for module in $(MODULES); do (cd $$module; go vet ./...; '$(CURDIR)/$(LINTER)' run ./...); done
+
+$(LINTER): tools/go.mod tools/go.sum
+	go build -C tools -o ../$@ github.com/golangci/golangci-lint/v2/cmd/golangci-lint
+	touch $@
