@@ -138,7 +138,8 @@ func installMariaDB(ctx context.Context) (server string, env []string, err error
 			return errors.New("cannot find mariadbd: install MariaDB's server")
 		}
 		progressf("fetching MariaDB with apt-get")
-		return run(exec.CommandContext(ctx, "sh", "-c", configFile("unpack-debs.sh"), "sh", dir, "mariadb-server-core"))
+		return run(exec.CommandContext(ctx, "sh", "-c", configFile("unpack-debs.sh"), "sh", dir,
+			"mariadb-server-core", "mariadb-client-core"))
 	})
 	libraries, _ := filepath.Glob(filepath.Join(dir, "usr", "lib", "*-linux-*"))
 	return filepath.Join(dir, "usr", "sbin", "mariadbd"), []string{"LD_LIBRARY_PATH=" + strings.Join(libraries, ":")}, err

@@ -77,13 +77,13 @@ func StartLookupd(t T) *Lookupd {
 	return &Lookupd{Node: node, HTTPAddr: o.HTTPAddress}
 }
 
-// Register, given to [StartNSQD], makes that nsqd announce itself to l.
+// Register is an option for [StartNSQD]. It makes that nsqd announce itself to l.
 func (l *Lookupd) Register(o *nsqd.Options) {
 	o.NSQLookupdTCPAddresses = append(o.NSQLookupdTCPAddresses, l.Addr)
 }
 
-// SecureNSQD, given to [StartNSQD], makes that nsqd offer TLS. Setting
-// TLSRequired or TLSClientAuthPolicy as well makes it insist.
+// SecureNSQD is an option for [StartNSQD]. It makes that nsqd offer TLS;
+// setting TLSRequired or TLSClientAuthPolicy as well makes it insist.
 func (ca *CA) SecureNSQD(o *nsqd.Options) {
 	o.TLSCert, o.TLSKey, o.TLSRootCAFile = ca.Server.CertFile, ca.Server.KeyFile, ca.File
 }

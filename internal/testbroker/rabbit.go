@@ -170,14 +170,16 @@ func writeRabbitFiles(s site, o RabbitOptions, nodes []*RabbitNode, cookie strin
 }
 
 // installRabbit returns the directory of the server's scripts, and a PATH with
-// its Erlang. An installed server will do if no version is asked for and the
-// pinned one cannot be fetched.
+// its Erlang. Where nothing can be fetched an installed server will do, unless
+// another version is asked for.
 func installRabbit(ctx context.Context, version string) (scripts, path string, err error) {
 	path = os.Getenv("PATH")
-	if version == "" && !onPath("micromamba") {
+	if !onPath("micromamba") {
 		// Debian's script on PATH insists on the system's own account and data.
-		if server := findProgram("/usr/lib/rabbitmq/bin/rabbitmq-server", "rabbitmq-server"); server != "" {
-			return filepath.Dir(server), path, nil
+		server := findProgram("/usr/lib/rabbitmq/bin/rabbitmq-server", "rabbitmq-server")
+		scripts = filepath.Dir(server)
+		if server != "" && (version == "" || exists(filepath.Join(scripts, "..", "plugins", "rabbit-"+version))) {
+			return scripts, path, nil
 		}
 	}
 	version = cmp.Or(version, defaultRabbitVersion)

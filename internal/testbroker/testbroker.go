@@ -96,8 +96,9 @@ func missing(t T, name Name) {
 		name, name.Variable(), name)
 	if required() {
 		t.Fatalf("%s", reason)
+	} else {
+		t.Skipf("skipped: %s", reason)
 	}
-	t.Skipf("skipped: %s", reason)
 }
 
 func check(t T, err error) {

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"crypto/tls"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -11,6 +12,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -141,6 +143,25 @@ func TestPrivateNodeDiesWithItsProcess(t *testing.T) {
 	check(t, poll(t.Context(), time.Minute, func() bool { return canListen(addr) && !exists(dir) }))
 }
 
+func TestRocketBrokerIsRoutedOnceStarted(t *testing.T) {
+	c := StartRocket(t, RocketOptions{Brokers: []BrokerOptions{{BehindProxy: true}}})
+	conn, err := net.Dial("tcp", c.NameServers[0].Addr)
+	check(t, err)
+	defer func() { _ = conn.Close() }()
+	const listBrokers = `{"code":106,"language":"GO"}`
+	frame := binary.BigEndian.AppendUint32(nil, uint32(4+len(listBrokers)))
+	frame = binary.BigEndian.AppendUint32(frame, uint32(len(listBrokers)))
+	_, err = conn.Write(append(frame, listBrokers...))
+	check(t, err)
+	var size uint32
+	check(t, binary.Read(conn, binary.BigEndian, &size))
+	reply, err := io.ReadAll(io.LimitReader(conn, int64(size)))
+	check(t, err)
+	if want := c.Brokers[0].Advertised; !strings.HasPrefix(want, FaultIP) || !strings.Contains(string(reply), want) {
+		t.Errorf("the name server knows %q; want %s on %s", reply, want, FaultIP)
+	}
+}
+
 // verdict records how a call ended its test.
 type verdict struct {
 	*testing.T
@@ -203,7 +224,7 @@ func TestComposeFileAgreesWithURLs(t *testing.T) {
 	file, err := os.ReadFile("../../docker-compose.yml")
 	check(t, err)
 	for name, url := range composeURLs {
-		port := url[strings.Index(url, loopback):][:len(loopback+":18000")]
+		port := regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(url)
 		if !strings.Contains(string(file), "\n  "+string(name)+":\n") || !strings.Contains(string(file), `"`+port+":") {
 			t.Errorf("docker-compose.yml has no service %s, or does not publish %s", name, port)
 		}
