@@ -1,0 +1,85 @@
+package nsq
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/nsq/internal/wire"
+)
+
+// Declare creates the group's channel on every node, since any may be published
+// to, and fails if one cannot be reached. The retry topic needs no channel yet:
+// it keeps its messages for the only one that it will ever have.
+func (c *conn) Declare(ctx context.Context, group driver.Address) error {
+	ctx, cancel := c.bind(ctx)
+	defer cancel()
+	c.refresh(ctx)
+	q := queuesOf(group)[0]
+	_, err := census(ctx, c.members(), func(ctx context.Context, n *node) (struct{}, error) {
+		return struct{}{}, n.create(ctx, q)
+	})
+	if err == nil {
+		c.remember(q)
+	}
+	return err
+}
+
+// remember has [cluster.furnish] create q on the nodes that lack it.
+func (c *cluster) remember(q queue) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	addChannel(c.groups, q)
+	for _, n := range c.nodes {
+		n.mu.Lock()
+		delete(n.furnished, q.topic)
+		n.mu.Unlock()
+	}
+}
+
+// furnish gives a node all of a topic's known groups before it is published to.
+// nsqd does that itself only for a topic that is new to it, so a node that was
+// away when a group was declared would keep that group's messages from it.
+func (c *cluster) furnish(ctx context.Context, n *node, topic string) error {
+	if len(c.lookupds) == 0 && len(c.nsqds) == 1 {
+		return nil
+	}
+	n.mu.RLock()
+	done := n.furnished[topic]
+	n.mu.RUnlock()
+	if done {
+		return nil
+	}
+
+	own := c.groupsOf(topic)
+	for _, channel := range append(c.listChannels(ctx, topic), own...) {
+		q := queue{topic, channel}
+		if n.has(q) {
+			continue
+		}
+		// A publisher may well lack the right to subscribe.
+		if err := n.create(ctx, q); err != nil && !isRefusal(err) {
+			return err
+		}
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.furnished[topic] = len(own) == len(c.groups[topic])
+	return nil
+}
+
+func (c *cluster) groupsOf(topic string) []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Keys(c.groups[topic]))
+}
+
+func isRefusal(err error) bool {
+	_, refused := errors.AsType[wire.Refusal](err)
+	return refused
+}

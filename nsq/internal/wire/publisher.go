@@ -1,0 +1,201 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	gonsq "github.com/nsqio/go-nsq"
+
+	"github.com/mq/mq/driver"
+)
+
+// lastWords is how long the reader gets after a write fails: nsqd may have hung
+// up because of a command, and said which.
+const lastWords = 100 * time.Millisecond
+
+// Result splits a [Request]'s commands into four runs, any of them empty: those
+// confirmed, one refused, those in doubt, and those that nsqd never executed.
+type Result struct {
+	Confirmed int
+	Refusal   Refusal
+	InDoubt   int
+
+	// Err is why the connection ended, unless every command was confirmed. It is
+	// a [Refusal] if nsqd hung up because of a command, even another request's.
+	Err error
+}
+
+// Publisher pipelines requests on a connection. Replies name no command, so
+// they are credited in order, and any doubt about that ends the connection.
+type Publisher struct {
+	conn    *Conn
+	stopped chan struct{}
+	writing sync.Mutex
+
+	mu      sync.Mutex
+	waiting []*Request
+	err     error
+}
+
+// NewPublisher takes over conn. lost is called if it ends other than by Close.
+func NewPublisher(conn *Conn, lost func(error)) *Publisher {
+	p := &Publisher{conn: conn, stopped: make(chan struct{})}
+	go func() {
+		defer close(p.stopped)
+		err := p.failWaiting(p.read())
+		conn.Close()
+		if !errors.Is(err, driver.ErrClosed) {
+			lost(err)
+		}
+	}()
+	return p
+}
+
+// Do sends r, which has at least one command, and waits for its replies. If ctx
+// or the write timeout ends first, so does the connection.
+func (p *Publisher) Do(ctx context.Context, r *Request) Result {
+	if r.answered == nil {
+		r.answered, r.timeout = make(chan struct{}, 1), time.NewTimer(p.conn.login.WriteTimeout)
+	}
+	defer r.timeout.Stop()
+	defer context.AfterFunc(ctx, func() { p.drop(driver.ErrClosed) })()
+
+	patience := p.conn.login.WriteTimeout
+	written, queued, err := p.send(r)
+	if !queued {
+		return Result{Err: err}
+	}
+	if err != nil {
+		patience = lastWords
+	}
+	r.timeout.Reset(patience)
+	select {
+	case <-r.answered:
+	case <-r.timeout.C:
+		p.drop(fmt.Errorf("no reply within %v", patience))
+		<-r.answered
+	}
+
+	// nsqd executes no command that it has only in part.
+	whole, _ := slices.BinarySearch(r.ends, written+1)
+	result := r.result
+	result.InDoubt = max(0, min(result.InDoubt, whole-result.Confirmed))
+	return result
+}
+
+func (p *Publisher) send(r *Request) (written int, queued bool, err error) {
+	p.writing.Lock()
+	defer p.writing.Unlock()
+
+	p.mu.Lock()
+	if err = p.err; err == nil {
+		r.result = Result{}
+		p.waiting = append(p.waiting, r)
+	}
+	p.mu.Unlock()
+	if err != nil {
+		return 0, false, err
+	}
+	if written, err = r.writeTo(p.conn.writer()); err != nil {
+		p.condemn(err)
+	}
+	return written, true, err
+}
+
+func (p *Publisher) read() error {
+	for {
+		frame, err := p.conn.Next()
+		switch {
+		case err != nil:
+			return err
+		case frame.Type == gonsq.FrameTypeError:
+			return Refusal(frame.Data)
+		case frame.IsHeartbeat():
+			// A write that is under way will do for an answer.
+			if p.writing.TryLock() {
+				if !p.Broken() { // or the NOP could complete half a command
+					err = p.conn.Write(nop)
+				}
+				p.writing.Unlock()
+			}
+			if err != nil {
+				return err
+			}
+		case !frame.Is("OK") || !p.confirm():
+			return frame.Unexpected()
+		}
+	}
+}
+
+func (p *Publisher) confirm() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.waiting) == 0 {
+		return false
+	}
+	oldest := p.waiting[0]
+	if oldest.result.Confirmed++; oldest.result.Confirmed == len(oldest.ends) {
+		p.waiting = slices.Delete(p.waiting, 0, 1)
+		oldest.answered <- struct{}{}
+	}
+	return true
+}
+
+// failWaiting answers every request after the reader stopped through cause, and
+// returns the best explanation.
+func (p *Publisher) failWaiting(cause error) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	refusal, refused := errors.AsType[Refusal](cause)
+	if p.err == nil || refused {
+		p.err = cause
+	}
+	for i, r := range p.waiting {
+		r.result.Err = p.err
+		switch {
+		case !refused || !refusal.isFatal():
+			r.result.InDoubt = len(r.ends) - r.result.Confirmed
+		case i == 0:
+			r.result.Refusal = refusal
+		}
+		r.answered <- struct{}{}
+	}
+	p.waiting = nil
+	return p.err
+}
+
+// isFatal reports whether nsqd is known to read no further command after r.
+func (r Refusal) isFatal() bool {
+	return r.Code() == "E_MPUB_FAILED" || !errors.Is(r.Verdict(), driver.ErrUnconfirmed)
+}
+
+func (p *Publisher) condemn(cause error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.err == nil {
+		p.err = cause
+	}
+}
+
+func (p *Publisher) drop(cause error) {
+	p.condemn(cause)
+	p.conn.Close()
+}
+
+// Broken reports whether the connection takes no more requests.
+func (p *Publisher) Broken() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.err != nil
+}
+
+// Close drops the connection, and waits for its reader.
+func (p *Publisher) Close() error {
+	p.drop(driver.ErrClosed)
+	<-p.stopped
+	return nil
+}

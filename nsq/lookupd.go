@@ -1,0 +1,64 @@
+package nsq
+
+import (
+	"context"
+	"net/url"
+	"slices"
+	"time"
+
+	gonsq "github.com/nsqio/go-nsq"
+)
+
+// lookupdPatience is how long a silent lookupd is waited for once another, which
+// most likely knows the same, has answered.
+const lookupdPatience = 250 * time.Millisecond
+
+// lookupdReply holds what we use of /nodes and /channels.
+type lookupdReply struct {
+	Producers []struct {
+		Host     string `json:"broadcast_address"`
+		TCPPort  int    `json:"tcp_port"`
+		HTTPPort int    `json:"http_port"`
+	} `json:"producers"`
+	Channels []string `json:"channels"`
+}
+
+// askLookupds merges the answers, as the lookupds do not talk to each other.
+func (c *cluster) askLookupds(ctx context.Context, path string, query url.Values) (all lookupdReply, err error) {
+	answers, err := survey(ctx, c.lookupds, lookupdPatience, func(ctx context.Context, server url.URL) (lookupdReply, error) {
+		return getJSON[lookupdReply](ctx, c.web, server, path, query, c.lookupdToken)
+	})
+	for _, a := range answers {
+		all.Producers = append(all.Producers, a.value.Producers...)
+		all.Channels = append(all.Channels, a.value.Channels...)
+	}
+	return all, err
+}
+
+// listNodes returns the HTTP address of each nsqd, by its TCP address.
+func (c *cluster) listNodes(ctx context.Context) (map[string]*url.URL, error) {
+	reply, err := c.askLookupds(ctx, "nodes", nil)
+	nodes := map[string]*url.URL{}
+	for _, p := range reply.Producers {
+		if p.Host != "" && p.TCPPort > 0 {
+			nodes[hostPort(p.Host, p.TCPPort)] = &url.URL{Scheme: "http", Host: hostPort(p.Host, p.HTTPPort)}
+		}
+	}
+	return nodes, err
+}
+
+// listChannels returns a topic's lasting channels, or none if no lookupd answers soon.
+func (c *cluster) listChannels(ctx context.Context, topic string) []string {
+	if len(c.lookupds) == 0 || c.lookupdDown.Load() {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, stragglerWait)
+	defer cancel()
+	reply, err := c.askLookupds(ctx, "channels", url.Values{"topic": {topic}})
+	if err != nil {
+		c.lookupdDown.Store(true) // until poll, which also reports it, finds otherwise
+	}
+	return slices.DeleteFunc(reply.Channels, func(name string) bool {
+		return isEphemeral(name) || !gonsq.IsValidChannelName(name)
+	})
+}

@@ -1,0 +1,143 @@
+package nsq
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"net/url"
+	"sync"
+	"sync/atomic"
+
+	"github.com/mq/mq/internal/redial"
+	"github.com/mq/mq/nsq/internal/wire"
+)
+
+// node is one nsqd.
+type node struct {
+	address  string
+	settings *settings
+
+	// life ends when the node leaves the cluster, or the client closes.
+	life   context.Context
+	retire context.CancelFunc
+
+	publisher *redial.Link[*wire.Publisher]
+	limits    [wire.Limits]atomic.Int64 // each is lowered by a refusal that names it
+	sockets   atomic.Int64
+	down      atomic.Bool // the last dial failed
+	hungUp    atomic.Bool // the last publishing connection was lost
+
+	mu        sync.RWMutex
+	http      *url.URL                   // as advertised, if it was
+	channels  map[string]map[string]bool // by topic, those that we have been in here
+	furnished map[string]bool            // the topics that have all their groups here
+}
+
+func newNode(life context.Context, s *settings, address string) *node {
+	n := &node{address: address, settings: s, channels: map[string]map[string]bool{}, furnished: map[string]bool{}}
+	n.life, n.retire = context.WithCancel(life)
+	n.publisher = redial.New(n.dialPublisher)
+	n.limits[wire.MaxMsgSize].Store(int64(cmp.Or(s.maxMsgSize, math.MaxInt32)))
+	n.limits[wire.MaxBodySize].Store(int64(s.maxBodySize))
+	n.limits[wire.MaxReqTimeout].Store(s.maxReqTimeout.Milliseconds())
+	return n
+}
+
+func (n *node) String() string { return "nsqd " + n.address }
+
+func (n *node) dial(ctx context.Context, login wire.Login) (*wire.Conn, error) {
+	login.OnClose = func() { n.sockets.Add(-1) }
+	socket, err := wire.Dial(ctx, n.address, login)
+	if err == nil || ctx.Err() == nil {
+		n.down.Store(err != nil)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%v: %w", n, err)
+	}
+	n.sockets.Add(1)
+	return socket, nil
+}
+
+func (n *node) dialPublisher(ctx context.Context) (*wire.Publisher, error) {
+	socket, err := n.dial(ctx, n.settings.login())
+	if err != nil {
+		return nil, err
+	}
+	if n.hungUp.Swap(false) {
+		n.settings.Logger.Info("mq: reconnected", "to", n.String())
+		if n.settings.OnReconnect != nil {
+			n.settings.OnReconnect()
+		}
+	}
+	n.mu.Lock()
+	clear(n.furnished) // groups may have been declared while it was away
+	n.mu.Unlock()
+
+	return wire.NewPublisher(socket, func(cause error) {
+		if !isRefusal(cause) { // which its publisher hears of
+			n.hungUp.Store(true)
+			n.settings.Logger.Warn("mq: connection lost; the next publish reconnects", "to", n.String(), "error", cause)
+		}
+	}), nil
+}
+
+// subscribe returns a connection that has joined q, with RDY 0.
+func (n *node) subscribe(ctx context.Context, login wire.Login, q queue) (*wire.Conn, error) {
+	socket, err := n.dial(ctx, login)
+	if err != nil {
+		return nil, err
+	}
+	if err := socket.Subscribe(ctx, q.topic, q.channel); err != nil {
+		socket.Close()
+		return nil, fmt.Errorf("%v: subscribe to topic %s, channel %s: %w", n, q.topic, q.channel, err)
+	}
+	if !isEphemeral(q.channel) {
+		n.mu.Lock()
+		addChannel(n.channels, q)
+		n.mu.Unlock()
+	}
+	return socket, nil
+}
+
+// create makes a channel in the only way that the TCP protocol has.
+func (n *node) create(ctx context.Context, q queue) error {
+	socket, err := n.subscribe(ctx, n.settings.login(), q)
+	if err == nil {
+		socket.Close()
+	}
+	return err
+}
+
+func (n *node) has(q queue) bool {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	return n.channels[q.topic][q.channel]
+}
+
+func (n *node) hasAnyChannel(topic string) bool {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	return len(n.channels[topic]) > 0
+}
+
+// learn takes note of the limit that a refusal names, and reports whether it named one.
+func (n *node) learn(refusal wire.Refusal) bool {
+	limit, value, named := refusal.Limit()
+	if named && value < n.limits[limit].Load() {
+		n.limits[limit].Store(value)
+	}
+	return named
+}
+
+func (n *node) close() {
+	n.retire()
+	_ = n.publisher.Close() // a Publisher's Close cannot fail
+}
+
+func addChannel(byTopic map[string]map[string]bool, q queue) {
+	if byTopic[q.topic] == nil {
+		byTopic[q.topic] = map[string]bool{}
+	}
+	byTopic[q.topic][q.channel] = true
+}

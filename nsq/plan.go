@@ -1,0 +1,119 @@
+package nsq
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/nsq/internal/envelope"
+	"github.com/mq/mq/nsq/internal/wire"
+)
+
+var plans = sync.Pool{New: func() any { return new(plan) }}
+
+// plan turns a batch into as few commands as it can.
+type plan struct {
+	entries  []entry
+	heads    []byte // the envelopes, without their bodies
+	commands []int  // where in entries each command starts
+	request  wire.Request
+}
+
+type entry struct {
+	message        *driver.Outgoing
+	topic          string
+	delay          time.Duration
+	headAt, headTo int
+}
+
+func (e *entry) size() int64 { return int64(e.headTo - e.headAt + len(e.message.Body)) }
+
+// admit takes in the messages that n can store, and fails the others.
+func (p *plan) admit(s *settings, n *node, batch []*driver.Outgoing) {
+	var (
+		to      driver.Address
+		topic   string
+		bare    bool
+		maxSize = n.limits[wire.MaxMsgSize].Load()
+	)
+	for _, m := range batch {
+		if m.To != to {
+			to, topic, bare = m.To, topicFor(m.To), s.goesBare(m.To)
+		}
+		e := entry{message: m, topic: topic, headAt: len(p.heads)}
+		if !bare {
+			p.heads = envelope.Append(p.heads, &m.Message)
+		} else if m.Err = vetBare(m); m.Err != nil {
+			continue
+		}
+		e.headTo = len(p.heads)
+		if e.size() > maxSize {
+			m.Err = fmt.Errorf("%w: the message takes %d bytes, and the max-msg-size of %v is %d", driver.ErrTooLarge, e.size(), n, maxSize)
+			continue
+		}
+		// DPUB's timer starts only when the message reaches a channel, which on a
+		// topic without one could be far too late. There the first consumer defers it.
+		if !m.DueAt.IsZero() && n.hasAnyChannel(topic) {
+			e.delay = n.brokerWait(time.Until(m.DueAt), lead)
+		}
+		p.entries = append(p.entries, e)
+	}
+}
+
+// encode writes the request, and reports whether there is anything in it.
+func (p *plan) encode(n *node) bool {
+	slices.SortStableFunc(p.entries, func(a, b entry) int {
+		if a.topic == b.topic {
+			return cmp.Compare(a.delay, b.delay)
+		}
+		return strings.Compare(a.topic, b.topic)
+	})
+	maxBody := n.limits[wire.MaxBodySize].Load()
+	for start := 0; start < len(p.entries); {
+		run := sharingCommand(p.entries[start:], maxBody)
+		if first := run[0]; len(run) == 1 {
+			p.request.Publish(first.topic, first.delay, p.heads[first.headAt:first.headTo], first.message.Body)
+		} else {
+			p.request.Begin(first.topic, len(run))
+			for _, e := range run {
+				p.request.Add(p.heads[e.headAt:e.headTo], e.message.Body)
+			}
+			p.request.End()
+		}
+		p.commands = append(p.commands, start)
+		start += len(run)
+	}
+	return len(p.commands) > 0
+}
+
+// sharingCommand returns the first entries that fit one MPUB, or the first alone.
+func sharingCommand(entries []entry, maxBody int64) []entry {
+	size := int64(4) // the count
+	for i := range entries {
+		e := &entries[i]
+		if size += 4 + e.size(); size > maxBody || e.delay > 0 || e.topic != entries[0].topic {
+			return entries[:max(i, 1)]
+		}
+	}
+	return entries
+}
+
+// messages returns those of the commands from first to before last.
+func (p *plan) messages(first, last int) []*driver.Outgoing {
+	bounds := append(slices.Clone(p.commands), len(p.entries))
+	var messages []*driver.Outgoing
+	for _, e := range p.entries[bounds[first]:bounds[last]] {
+		messages = append(messages, e.message)
+	}
+	return messages
+}
+
+func (p *plan) reset() {
+	clear(p.entries)
+	p.entries, p.heads, p.commands = p.entries[:0], p.heads[:0], p.commands[:0]
+	p.request.Reset()
+}

@@ -1,0 +1,150 @@
+package nsq
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/nsq/internal/envelope"
+	"github.com/mq/mq/nsq/internal/wire"
+)
+
+// maxIdleRounds is how often in a row a batch is sent again without any of it
+// being settled, before mq is left to resend it with backoff.
+const maxIdleRounds = 4
+
+func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
+	p := plans.Get().(*plan)
+	defer plans.Put(p)
+
+	// nsqd hangs up on a command that it refuses. Those behind it go again.
+	for idle := 0; len(batch) > 0; {
+		again, cause := c.send(ctx, p, batch)
+		if idle++; len(again) < len(batch) {
+			idle = 0
+		}
+		if idle == maxIdleRounds {
+			failAll(again, outcome(driver.ErrUnavailable, cause))
+			return
+		}
+		batch = again
+	}
+}
+
+// send makes one request, and returns the messages that deserve another at once.
+func (c *conn) send(ctx context.Context, p *plan, batch []*driver.Outgoing) (again []*driver.Outgoing, cause error) {
+	n, publisher, err := c.reach(ctx)
+	if err != nil {
+		failAll(batch, fmt.Errorf("%w: %w", driver.ErrUnavailable, err))
+		return nil, nil
+	}
+	defer p.reset()
+	for i, m := range batch {
+		if m.To.Group == "" && (i == 0 || m.To != batch[i-1].To) {
+			if err := c.furnish(ctx, n, m.To.Topic); err != nil {
+				c.failOver(n)
+				failAll(batch, outcome(driver.ErrUnavailable, err))
+				return nil, nil
+			}
+		}
+	}
+	p.admit(c.settings, n, batch)
+	if !p.encode(n) {
+		return nil, nil
+	}
+	result := publisher.Do(ctx, &p.request)
+	if result.Err == nil {
+		return nil, nil
+	}
+	return c.account(n, p, result), result.Err
+}
+
+// account gives each message of a request that broke its connection its due.
+func (c *conn) account(n *node, p *plan, result wire.Result) (again []*driver.Outgoing) {
+	cause := fmt.Errorf("%v: %w", n, result.Err)
+	refusal, refused := errors.AsType[wire.Refusal](result.Err)
+	nodeAtFault := !refused || isTransient(refusal.Verdict())
+	if nodeAtFault {
+		c.failOver(n)
+	}
+
+	next := result.Confirmed
+	if result.Refusal != "" && !n.learn(result.Refusal) {
+		failAll(p.messages(next, next+1), outcome(result.Refusal.Verdict(), cause))
+		next++
+	}
+	failAll(p.messages(next, next+result.InDoubt), outcome(driver.ErrUnconfirmed, cause))
+	unexecuted := p.messages(next+result.InDoubt, len(p.commands))
+	if nodeAtFault {
+		failAll(unexecuted, outcome(driver.ErrUnavailable, cause))
+		return nil
+	}
+	return unexecuted
+}
+
+// reach returns the publishing connection, trying each node once.
+func (c *cluster) reach(ctx context.Context) (*node, *wire.Publisher, error) {
+	var errs []error
+	for {
+		n := c.publishing.Load()
+		publisher, err := n.publisher.Get(ctx)
+		if err == nil {
+			return n, publisher, nil
+		}
+		if errs = append(errs, err); ctx.Err() != nil {
+			return nil, nil, err
+		}
+		c.failOver(n)
+		if len(errs) >= len(c.members()) {
+			return nil, nil, errors.Join(errs...)
+		}
+	}
+}
+
+// Vet refuses what a bare body cannot carry.
+func (c *conn) Vet(_ context.Context, m *driver.Outgoing) error {
+	if !c.goesBare(m.To) {
+		return nil
+	}
+	return vetBare(m)
+}
+
+// goesBare reports whether messages to an address have no envelope. Those that
+// only mq reads, such as retries and dead letters, always have one.
+func (s *settings) goesBare(to driver.Address) bool {
+	return s.bare && to.Group == "" && driver.KindOf(to.Topic) == ""
+}
+
+func vetBare(m *driver.Outgoing) error {
+	var what string
+	switch {
+	case m.Key != "" || m.Tag != "" || len(m.Headers) > 0:
+		what = "a key, a tag or headers"
+	case !m.DueAt.IsZero():
+		what = "a delay"
+	case len(m.Body) == 0:
+		what = "an empty body"
+	default:
+		if _, err := envelope.Open(m.Body); errors.Is(err, envelope.ErrBare) {
+			return nil
+		}
+		what = "a body that would be read as an envelope"
+	}
+	return fmt.Errorf("%w: with %s=true, a message cannot have %s", driver.ErrUnsupported, keyBare, what)
+}
+
+// outcome wraps the verdict alone, so that no sentinel in cause can contradict it.
+func outcome(verdict, cause error) error {
+	return fmt.Errorf("%w: %s", verdict, cause.Error())
+}
+
+func isTransient(err error) bool {
+	return errors.Is(err, driver.ErrUnavailable) || errors.Is(err, driver.ErrUnconfirmed)
+}
+
+func failAll(messages []*driver.Outgoing, err error) {
+	for _, m := range messages {
+		m.Err = err
+	}
+}

@@ -1,0 +1,236 @@
+package nsq
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	gonsq "github.com/nsqio/go-nsq"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/nsq/internal/wire"
+)
+
+// hungerSpan is how long a source that filled its share counts as wanting more.
+const hungerSpan = time.Second
+
+// source is one subscribed connection. Commands queue up under mu, and whoever
+// finds no write under way sends them all.
+type source struct {
+	id     driver.Source
+	node   *node
+	queue  queue
+	socket *wire.Conn
+	joined time.Time
+	cutoff int64 // what nsqd stamped earlier is not for us
+
+	replies chan struct{} // CLS or a fence has been answered
+	ended   chan struct{} // closed when the reader has
+
+	mu          sync.Mutex
+	loans       loans
+	pace        pace
+	share       int // of the receiver's window
+	ready       int // the last RDY
+	queued      []byte
+	sending     []byte
+	writing     bool
+	err         error // why the socket was closed
+	lullTimer   *time.Timer
+	lullWatched bool
+	lastArrival time.Time
+	lastFull    time.Time
+	leaving     bool
+	stragglers  int // handed back since leaving
+}
+
+func newSource(n *node, q queue, socket *wire.Conn, cutoff int64) *source {
+	return &source{
+		node: n, queue: q, socket: socket, joined: time.Now(), cutoff: cutoff,
+		replies: make(chan struct{}, 1), ended: make(chan struct{}),
+		pace: pace{streaming: true},
+	}
+}
+
+// answer queues a command for each receipt that is still good.
+func (s *source) answer(receipts []driver.Receipt, with verb) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, receipt := range receipts {
+		if receipt.Source == s.id {
+			with(s, receipt.Tag)
+		}
+	}
+	s.flush()
+}
+
+// verb answers one delivery, under the source's lock.
+type verb func(s *source, tag uint64)
+
+func finish(s *source, tag uint64) {
+	if id := s.loans.take(tag); id != nil {
+		s.queued = wire.AppendFinish(s.queued, id)
+	}
+}
+
+func touch(s *source, tag uint64) {
+	if id := s.loans.find(tag); id != nil {
+		s.enqueue(gonsq.Touch(*id))
+	}
+}
+
+func requeue(wait time.Duration) verb {
+	return func(s *source, tag uint64) {
+		if id := s.loans.take(tag); id != nil {
+			s.enqueue(gonsq.Requeue(*id, s.node.brokerWait(wait, lead)))
+		}
+	}
+}
+
+func (s *source) enqueue(command *gonsq.Command) { s.queued = wire.Append(s.queued, command) }
+
+// send writes a command, or with nil only what is due anyway.
+func (s *source) send(command *gonsq.Command) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if command != nil {
+		s.enqueue(command)
+	}
+	s.flush()
+}
+
+// flush writes the queued commands and any new RDY. It is called under mu, and
+// lets go of it while writing.
+func (s *source) flush() {
+	for !s.writing && s.err == nil {
+		// RDY goes first: a FIN before it would make room that is not meant to be there.
+		s.sending = s.sending[:0]
+		if ready := s.pace.ready(s.loans.count(), s.share); ready != s.ready {
+			s.ready, s.sending = ready, wire.Append(s.sending, gonsq.Ready(ready))
+		}
+		s.sending, s.queued = append(s.sending, s.queued...), s.queued[:0]
+		if len(s.sending) == 0 {
+			s.watchForLull(lull)
+			return
+		}
+		s.writing = true
+		s.mu.Unlock()
+		err := s.socket.Write(s.sending)
+		s.mu.Lock()
+		s.writing = false
+		if err != nil {
+			s.closeLocked(err)
+		}
+	}
+}
+
+// mayBuffer reports whether nsqd could be sitting on a message for us.
+func (s *source) mayBuffer() bool { return s.ready > s.loans.count()+1 && s.pace.streaming }
+
+func (s *source) watchForLull(wait time.Duration) {
+	if s.lullWatched || !s.mayBuffer() {
+		return
+	}
+	s.lullWatched = true
+	if s.lullTimer == nil {
+		s.lullTimer = time.AfterFunc(wait, s.checkLull)
+	} else {
+		s.lullTimer.Reset(wait)
+	}
+}
+
+func (s *source) checkLull() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.lullWatched = false
+	if quiet := time.Since(s.lastArrival); quiet < lull {
+		s.watchForLull(lull - quiet)
+	} else if s.mayBuffer() {
+		s.pace.lulled()
+		s.flush()
+	}
+}
+
+// setShare takes effect with the next flush.
+func (s *source) setShare(share int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.leaving {
+		s.share = min(share, s.socket.Server.MaxReady)
+	}
+}
+
+func (s *source) isHungry() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.share > 0 && s.loans.count() >= s.share || time.Since(s.lastFull) < hungerSpan
+}
+
+// leave hands everything back, and returns when nsqd has acted on all our
+// commands. Closing the socket alone would leave messages to time out.
+func (s *source) leave(ctx context.Context) error {
+	s.mu.Lock()
+	s.leaving, s.share = true, 0
+	for _, id := range s.loans.takeAll() {
+		s.enqueue(gonsq.Requeue(id, 0))
+	}
+	// nsqd sends messages and replies from different goroutines, so a last message
+	// can follow CLOSE_WAIT, and nothing says when none will.
+	grace := 5 * time.Millisecond
+	if time.Since(s.lastArrival) < time.Second {
+		grace = 50 * time.Millisecond
+	}
+	s.mu.Unlock()
+
+	if err := s.call(ctx, gonsq.StartClose()); err != nil {
+		return err
+	}
+	select {
+	case <-time.After(grace):
+	case <-ctx.Done():
+	}
+	for fenced := 0; ; {
+		s.mu.Lock()
+		stragglers := s.stragglers
+		s.mu.Unlock()
+		if stragglers == fenced {
+			return nil
+		}
+		// After CLS only a mistake gets a reply.
+		if err := s.call(ctx, gonsq.Touch(fenceID)); err != nil {
+			return err
+		}
+		fenced = stragglers
+	}
+}
+
+// fenceID is no message's ID.
+var fenceID = gonsq.MessageID([]byte("mq-leaving-fence"))
+
+func (s *source) call(ctx context.Context, command *gonsq.Command) error {
+	s.send(command)
+	select {
+	case <-s.replies:
+		return nil
+	case <-s.ended:
+		return fmt.Errorf("%w: %v: the connection ended before it was closed: %w", driver.ErrUnavailable, s.node, cmp.Or(ctx.Err(), s.close(nil)))
+	}
+}
+
+// close drops the socket, and returns the first cause that anyone gave.
+func (s *source) close(cause error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closeLocked(cause)
+	return s.err
+}
+
+func (s *source) closeLocked(cause error) {
+	s.err = cmp.Or(s.err, cause)
+	s.socket.Close()
+	if s.lullTimer != nil {
+		s.lullTimer.Stop()
+	}
+}
