@@ -1,0 +1,273 @@
+package rocket
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/mq/mq/driver"
+)
+
+const (
+	// mourning is how long a departed session keeps its locks where haste could
+	// do harm: an ordered member needs time to stop, and proxies to share their lists.
+	mourning = 500 * time.Millisecond
+
+	idleMark = "idle"
+)
+
+var errUnlisted = errors.New("the broker does not list this member")
+
+// identity is one session of one receiver. The receiver's number keeps its share
+// of the queues across reconnects. Locks are taken under the session's, so that
+// freeing those of a dead session can never take one from its successor.
+type identity struct {
+	receiver, session int64
+	idle              bool
+}
+
+func (id identity) String() string {
+	host, _ := os.Hostname() // only for the console to show
+	text := fmt.Sprintf("%s@%d@%d", strings.ReplaceAll(host, "@", ""), id.receiver, id.session)
+	if id.idle {
+		text += "@" + idleMark
+	}
+	return text
+}
+
+// roster returns the latest session of each receiver among the listed clients.
+// An older one may stay listed for two minutes after its link fell silent.
+func roster(clients []string) map[int64]identity {
+	latest := map[int64]identity{}
+	for _, client := range clients {
+		parts := strings.Split(client, "@")
+		if len(parts) < 3 {
+			continue
+		}
+		id := identity{number(parts[1]), number(parts[2]), parts[len(parts)-1] == idleMark}
+		if known := latest[id.receiver]; id.session > known.session || id.session == known.session && id.idle {
+			latest[id.receiver] = id
+		}
+	}
+	delete(latest, 0)
+	return latest
+}
+
+// allot returns self's share of one broker's queues. Dealing starts at another
+// member for each broker, so that more members than one broker has queues get some.
+func allot(topics [][]queueID, broker string, members map[int64]identity, self int64) []queueID {
+	active := slices.DeleteFunc(slices.Sorted(maps.Keys(members)), func(id int64) bool { return members[id].idle })
+	place := slices.Index(active, self)
+	if place < 0 {
+		return nil
+	}
+	rank := 0
+	for _, c := range []byte(broker) {
+		rank += int(c)
+	}
+	var share []queueID
+	for _, queues := range topics {
+		for _, q := range queues {
+			if (rank*len(queues)+q.index)%len(active) == place {
+				share = append(share, q)
+			}
+		}
+	}
+	return share
+}
+
+// enrol makes a new session a member of the group.
+func (m *member) enrol(ctx context.Context) error {
+	r := m.receiver
+	m.self, m.beaten = identity{receiver: r.id, session: newID()}, time.Time{}
+	if _, _, err := m.muster(ctx); err != nil {
+		if errors.Is(err, errUnlisted) { // a heartbeat for a missing group succeeds
+			return errors.Join(err, m.control.checkRead(ctx, r.topic.name, r.members))
+		}
+		return err
+	}
+	// Whoever joined last may have died with a lock that it had not yet signed for.
+	for _, queues := range m.listed() {
+		if len(queues) > 0 {
+			slot := queueID{queues[0].topic, joinerSlot}
+			if err := m.suspect(ctx, slot); err != nil {
+				return err
+			}
+			if err := m.control.storeOffset(ctx, slot, r.name, m.self.session); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// suspect notes the sessions that some slots name. It comes before the list
+// that will judge them, since a session is listed before it signs anything.
+func (m *member) suspect(ctx context.Context, slots ...queueID) error {
+	sessions := make([]int64, len(slots))
+	err := each(slots, func(i int, slot queueID) (err error) {
+		sessions[i], _, err = m.control.offset(ctx, slot, m.receiver.name)
+		return err
+	})
+	for _, session := range sessions {
+		if _, noted := m.suspects[session]; session != 0 && !noted {
+			m.suspects[session] = time.Now()
+		}
+	}
+	return err
+}
+
+// muster keeps this member listed, and returns the group's live sessions.
+// settling says that it should soon be called again.
+func (m *member) muster(ctx context.Context) (members map[int64]identity, settling bool, err error) {
+	r := m.receiver
+	r.mu.Lock()
+	idleSince := r.idleSince
+	r.mu.Unlock()
+	m.self.idle = !idleSince.IsZero()
+	// A receiver that is closing has usually gone before it would need an idler.
+	settling = m.self.idle && time.Since(idleSince) < tick
+	if m.idler != nil && (!m.self.idle || m.idler.Broken()) {
+		_ = m.idler.Close()
+		m.idler = nil
+	}
+	if m.idler == nil && m.self.idle && !settling {
+		if m.idler, err = m.broker.dial(ctx, nil); err != nil {
+			return nil, false, err
+		}
+		m.beaten = time.Time{}
+	}
+	if time.Since(m.beaten) >= heartbeatPeriod {
+		err := m.control.heartbeat(ctx, consumer, r.members, identity{r.id, m.self.session, false}.String())
+		if err == nil && m.idler != nil {
+			err = m.idler.heartbeat(ctx, consumer, r.members, m.self.String())
+		}
+		if err != nil {
+			return nil, false, err
+		}
+		m.beaten = time.Now()
+	}
+	clients, err := m.control.clients(ctx, r.members)
+	if err != nil {
+		return nil, false, err
+	}
+	if members = roster(clients); members[r.id].session != m.self.session {
+		return nil, false, errUnlisted
+	}
+	members[r.id] = m.self
+	return members, settling, nil
+}
+
+// bury frees the locks of the sessions that have gone, which would otherwise
+// outlive them by a minute. It reports whether some are still being mourned.
+func (m *member) bury(ctx context.Context, members map[int64]identity, queues []queueID) (mourned bool, err error) {
+	r := m.receiver
+	live := map[int64]bool{}
+	for _, id := range members {
+		live[id.session], m.suspects[id.session] = true, time.Time{}
+	}
+	for session, missed := range m.suspects {
+		switch {
+		case live[session]:
+		case (r.mode == driver.Ordered || r.client.proxied) && (missed.IsZero() || time.Since(missed) < mourning):
+			if mourned = true; missed.IsZero() {
+				m.suspects[session] = time.Now()
+			}
+		default:
+			if err := m.control.unlock(ctx, r.members, session, queues...); err != nil {
+				return false, err
+			}
+			delete(m.suspects, session)
+		}
+	}
+	return mourned, nil
+}
+
+// balance renews the member's locks, takes the free queues of its share and
+// marks those that it must give up. It returns when it is next due.
+func (m *member) balance(ctx context.Context) (time.Duration, error) {
+	r := m.receiver
+	if m.private() {
+		m.lapse.Stop()
+		return balancePeriod, m.listen(ctx)
+	}
+	members, settling, err := m.muster(ctx)
+	if err != nil {
+		return balancePeriod, err
+	}
+	topics := m.listed()
+	mourned, err := m.bury(ctx, members, slices.Concat(topics...))
+	if err != nil {
+		return balancePeriod, err
+	}
+	refused, err := m.claim(ctx, allot(topics, m.broker.name, members, r.id))
+	if err != nil {
+		return balancePeriod, err
+	}
+	if len(refused) == 0 {
+		if m.refusals = 0; settling || mourned {
+			return tick, nil
+		}
+		return balancePeriod, nil
+	}
+	if time.Since(m.enquired) >= mourning {
+		m.enquired = time.Now()
+		for i := range refused {
+			refused[i].index += ownerSlots
+		}
+		err = m.suspect(ctx, refused...)
+	}
+	m.refusals++
+	return tick * time.Duration(min(1+m.refusals/20, 5)), err // a handler may run for long
+}
+
+// claim locks the queues that are served or wanted, and returns the wanted ones
+// that another session still holds.
+func (m *member) claim(ctx context.Context, wanted []queueID) (refused []queueID, err error) {
+	r := m.receiver
+	fresh := m.unserved(wanted)
+	asked := slices.Clone(fresh)
+	for _, q := range m.served() {
+		asked = append(asked, q.queueID)
+	}
+	began := time.Now()
+	held, err := m.control.lock(ctx, r.members, m.self.session, asked...)
+	if err != nil {
+		return nil, err
+	}
+	m.lapse.Reset(lockTrust - time.Since(began))
+
+	r.mu.Lock()
+	for id, q := range m.queues {
+		if q.unwanted = !slices.Contains(wanted, id); !held[id] {
+			r.client.cfg.Logger.Warn("mq: another member has taken a RocketMQ queue; its unfinished messages will be repeated", q.attributes()...)
+			q.lose()
+		}
+	}
+	r.lend()
+	r.mu.Unlock()
+
+	var taken []queueID
+	for _, id := range fresh {
+		if held[id] {
+			taken = append(taken, id)
+		} else {
+			refused = append(refused, id)
+		}
+	}
+	err = m.start(taken, func(id queueID) (int64, error) {
+		if err := m.control.storeOffset(ctx, queueID{id.topic, ownerSlots + id.index}, r.name, m.self.session); err != nil {
+			return 0, err
+		}
+		return m.control.position(ctx, id, r.name)
+	})
+	if err != nil {
+		err = errors.Join(err, m.control.unlock(ctx, r.members, m.self.session, m.unserved(taken)...))
+	}
+	return refused, err
+}

@@ -1,0 +1,214 @@
+package rocket
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/redial"
+	"github.com/mq/mq/rocket/internal/remoting"
+)
+
+const (
+	// nameServerGrace is how long the other name servers are waited for once one has answered.
+	nameServerGrace = 100 * time.Millisecond
+
+	// patience is how long a broker keeps its queues after the name servers drop
+	// it. Until then keys hash as before, and their messages wait for it.
+	patience = time.Hour
+
+	permRead, permWrite = 4, 2
+	// maxListedQueues guards against a route that would have us allocate without end.
+	maxListedQueues = 1 << 13
+)
+
+// brokerData is how a name server lists a broker. Its master has the ID 0.
+type brokerData struct {
+	Cluster, BrokerName string
+	BrokerAddrs         map[string]string
+}
+
+// share is one broker's part of a topic.
+type share struct {
+	broker        *broker
+	reads, writes int
+	listed        time.Time
+}
+
+// target is a queue that can be sent to.
+type target struct {
+	broker *broker
+	queue  int
+}
+
+// route says where a topic's queues are. It never changes once made.
+type route struct {
+	shares  []share // sorted by the broker's name
+	targets []target
+}
+
+func newRoute(shares map[string]share) *route {
+	r := &route{}
+	for _, name := range slices.Sorted(maps.Keys(shares)) {
+		s := shares[name]
+		r.shares = append(r.shares, s)
+		for queue := range s.writes {
+			r.targets = append(r.targets, target{s.broker, queue})
+		}
+	}
+	return r
+}
+
+func (r *route) brokers() []*broker {
+	var brokers []*broker
+	for _, s := range r.shares {
+		brokers = append(brokers, s.broker)
+	}
+	return brokers
+}
+
+// shareOf is the zero value for a broker that does not have the topic.
+func (r *route) shareOf(b *broker) share {
+	for _, s := range r.shares {
+		if s.broker == b {
+			return s
+		}
+	}
+	return share{}
+}
+
+// askNameServers returns the answers of all that give one, since each has its
+// own view, and one that has just started knows only part of the cluster.
+// "No such topic" is an answer without a body.
+func (c *conn) askNameServers(ctx context.Context, req *remoting.Request) ([][]byte, error) {
+	bodies, failures := gather(ctx, c.nameServers, nameServerGrace, func(ctx context.Context, link *redial.Link[*remoting.Conn]) ([]byte, error) {
+		server, err := link.Get(ctx)
+		if err != nil {
+			return nil, err
+		}
+		reply, err := server.Call(ctx, req)
+		if remoting.Refused(err, remoting.NoSuchTopic) {
+			return nil, nil
+		}
+		if err != nil {
+			return nil, err
+		}
+		return reply.Body, nil
+	})
+	if len(bodies) == 0 {
+		return nil, failures
+	}
+	return slices.DeleteFunc(bodies, func(body []byte) bool { return body == nil }), nil
+}
+
+var bareKey = regexp.MustCompile(`([{,]\s*)(-?\d+)\s*:`)
+
+// decodeJSON also takes the unquoted integer keys that RocketMQ writes.
+func decodeJSON[T any](body []byte) (T, error) {
+	var value T
+	if !json.Valid(body) {
+		body = bareKey.ReplaceAll(body, []byte(`$1"$2":`))
+	}
+	if err := json.Unmarshal(body, &value); err != nil {
+		return value, fmt.Errorf("%w: %w", remoting.ErrMalformed, err)
+	}
+	return value, nil
+}
+
+// listBrokers returns the brokers of the chosen cluster, or else of all, and
+// the names of their clusters.
+func (c *conn) listBrokers(ctx context.Context) (brokers []*broker, clusters []string, err error) {
+	const doing = "asking the name servers for their brokers"
+	bodies, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.GetCluster})
+	if err != nil {
+		return nil, nil, explain(err, doing)
+	}
+	masters := map[string]brokerData{}
+	for _, body := range bodies {
+		info, err := decodeJSON[struct{ BrokerAddrTable map[string]brokerData }](body)
+		if err != nil {
+			return nil, nil, explain(err, doing)
+		}
+		maps.DeleteFunc(info.BrokerAddrTable, func(_ string, data brokerData) bool { return data.BrokerAddrs["0"] == "" })
+		maps.Copy(masters, info.BrokerAddrTable)
+	}
+	for _, name := range slices.Sorted(maps.Keys(masters)) {
+		data := masters[name]
+		clusters = append(clusters, data.Cluster)
+		if c.cluster == "" || c.cluster == data.Cluster {
+			b, err := c.brokerAt(name, data.BrokerAddrs["0"])
+			if err != nil {
+				return nil, nil, err
+			}
+			brokers = append(brokers, b)
+		}
+	}
+	clusters = slices.Compact(slices.Sorted(slices.Values(clusters)))
+	switch {
+	case len(masters) == 0:
+		return nil, nil, fmt.Errorf("%w: no broker has registered with the name servers", driver.ErrUnavailable)
+	case len(brokers) == 0:
+		return nil, nil, fmt.Errorf("%w: no broker is in the cluster that URL key cluster names; there are brokers in %q",
+			driver.ErrUnavailable, strings.Join(clusters, ", "))
+	case c.cluster != "":
+		clusters = []string{c.cluster}
+	}
+	return brokers, clusters, nil
+}
+
+// listShares returns what the name servers know of a topic, by broker.
+func (c *conn) listShares(ctx context.Context, topic string) (map[string]share, error) {
+	doing := fmt.Sprintf("asking for the route of topic %q", topic)
+	bodies, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.GetRoute, Fields: []remoting.Field{remoting.Text("topic", topic)}})
+	if err != nil {
+		return nil, explain(err, doing)
+	}
+	shares := map[string]share{}
+	// Where they differ, as proxies do in naming themselves, the first one wins.
+	for _, body := range slices.Backward(bodies) {
+		if err := c.readShares(body, shares); err != nil {
+			return nil, explain(err, doing)
+		}
+	}
+	return shares, nil
+}
+
+func (c *conn) readShares(body []byte, shares map[string]share) error {
+	data, err := decodeJSON[struct {
+		BrokerDatas []brokerData
+		QueueDatas  []struct {
+			BrokerName                          string
+			ReadQueueNums, WriteQueueNums, Perm int
+		}
+	}](body)
+	if err != nil {
+		return err
+	}
+	for _, queues := range data.QueueDatas {
+		s := share{reads: queues.ReadQueueNums, writes: queues.WriteQueueNums, listed: time.Now()}
+		if min(s.reads, s.writes) < 0 || max(s.reads, s.writes) > maxListedQueues {
+			return fmt.Errorf("%w: a route with %d and %d queues", remoting.ErrMalformed, s.reads, s.writes)
+		}
+		if queues.Perm&permRead == 0 {
+			s.reads = 0
+		}
+		if queues.Perm&permWrite == 0 {
+			s.writes = 0
+		}
+		i := slices.IndexFunc(data.BrokerDatas, func(b brokerData) bool { return b.BrokerName == queues.BrokerName })
+		if i < 0 || data.BrokerDatas[i].BrokerAddrs["0"] == "" {
+			continue
+		}
+		if s.broker, err = c.brokerAt(queues.BrokerName, data.BrokerDatas[i].BrokerAddrs["0"]); err != nil {
+			return err
+		}
+		shares[queues.BrokerName] = s
+	}
+	return nil
+}

@@ -1,0 +1,204 @@
+package rocket
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/rocket/internal/remoting"
+)
+
+// tend stores offsets, passes on released messages and gives up the queues that
+// are no longer this member's. It reports whether there may soon be more to do.
+func (m *member) tend(ctx context.Context) (busy bool, err error) {
+	r := m.receiver
+	var chores []func() error
+	r.mu.Lock()
+	for _, q := range m.queues {
+		// An idle receiver is about to release what it has not started. Withdrawing
+		// would keep those messages from the others until its handlers end.
+		if q.unwanted && q.settled == nil && (r.idleSince.IsZero() || q.lent == 0) {
+			q.stop()
+			q.settled = r.inbox.Withdraw(q.source)
+		}
+		busy = busy || q.unwanted || q.settled != nil || len(q.released) > 0
+		switch floor := q.floor(); {
+		case isClosed(q.settled):
+			chores = append(chores, func() error { return m.giveUp(ctx, q) })
+		case len(q.released) > 0 && time.Since(q.releasedAt) >= tick: // unless Close follows, and rewinds
+			offsets := q.released
+			q.released = nil
+			chores = append(chores, func() error { return m.passOn(ctx, q, offsets) })
+		case floor != q.stored && !m.private():
+			chores = append(chores, func() error { return m.store(ctx, q, floor) })
+		}
+	}
+	r.lend()
+	r.mu.Unlock()
+	return busy || len(chores) > 0, each(chores, func(_ int, chore func() error) error { return chore() })
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
+// store is the only way in which an offset is written. One that rode on a pull
+// could overtake the last, and undo it.
+func (m *member) store(ctx context.Context, q *queue, offset int64) error {
+	r := m.receiver
+	err := m.control.storeOffset(ctx, q.queueID, r.name, offset)
+	if err == nil {
+		r.mu.Lock()
+		q.stored = offset
+		r.mu.Unlock()
+	}
+	return err
+}
+
+// giveUp hands over a queue that has been stopped. Its offset can pass a message
+// that is unfinished only once that has been copied; an ordered group replays instead.
+func (m *member) giveUp(ctx context.Context, q *queue) error {
+	r := m.receiver
+	r.mu.Lock()
+	holes := q.holes()
+	r.mu.Unlock()
+	if r.mode == driver.Shared {
+		if _, err := m.requeue(ctx, q, holes); err != nil && ctx.Err() == nil {
+			r.client.cfg.Logger.Warn("mq: cannot copy an unfinished message, so those behind it will be repeated", q.attributes("error", err)...)
+		}
+	}
+	r.mu.Lock()
+	floor, stored := q.floor(), q.stored
+	r.mu.Unlock()
+	if floor != stored {
+		if err := m.store(ctx, q, floor); err != nil {
+			return err
+		}
+	}
+	// Once the unlock is on its way, the queue is another's whatever the reply.
+	r.mu.Lock()
+	q.forget()
+	r.mu.Unlock()
+	signal(m.changed) // it may have become this member's again
+	return m.control.unlock(ctx, r.members, m.self.session, q.queueID)
+}
+
+// leave gives up every queue and then the membership, which protects the locks.
+func (m *member) leave(ctx context.Context) error {
+	r := m.receiver
+	queues := m.served()
+	r.mu.Lock()
+	for _, q := range queues {
+		if q.stop(); m.private() {
+			q.forget()
+		}
+	}
+	r.mu.Unlock()
+	if m.private() {
+		return nil
+	}
+	if err := each(m.served(), func(_ int, q *queue) error { return m.giveUp(ctx, q) }); err != nil {
+		return err
+	}
+	if m.idler != nil {
+		if err := m.idler.unregister(ctx, consumer, r.members, m.self.String()); err != nil {
+			return err
+		}
+	}
+	return m.control.unregister(ctx, consumer, r.members, identity{r.id, m.self.session, false}.String())
+}
+
+// passOn makes released messages available again.
+func (m *member) passOn(ctx context.Context, q *queue, offsets []int64) error {
+	unread, err := m.requeue(ctx, q, offsets)
+	m.receiver.mu.Lock()
+	defer m.receiver.mu.Unlock()
+	q.released = append(q.released, unread...)
+	m.receiver.lend()
+	return err
+}
+
+// requeue copies messages to the group's own topic, for any member. One that
+// cannot be copied is put back for this receiver. They are read again, since a
+// handler may have written to the body; unread are those that could not be.
+func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread []int64, err error) {
+	r := m.receiver
+	slices.Sort(offsets)
+	for len(offsets) > 0 {
+		got, failure := m.control.read(ctx, q.queueID, r.name, offsets[0], int(min(offsets[len(offsets)-1]-offsets[0]+1, pullCount)))
+		if failure == nil && (got.reset || got.next <= offsets[0]) {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			if got.moved && !q.stopped {
+				q.take(&got, nil)
+			}
+			return offsets, errors.Join(err, errors.New("the queue no longer has the offset of an unfinished message"))
+		}
+		if failure != nil {
+			return offsets, failure
+		}
+		n, _ := slices.BinarySearch(offsets, got.next)
+		covered := offsets[:n]
+		records := slices.DeleteFunc(got.records, func(record remoting.Record) bool { return !slices.Contains(covered, record.QueueOffset) })
+		kept := make([]bool, len(records))
+		if failure := each(records, func(i int, record remoting.Record) (err error) {
+			if !m.private() {
+				err = r.copy(ctx, &record)
+			}
+			kept[i] = m.private() || err != nil
+			return err
+		}); failure != nil {
+			err = failure
+		}
+		r.mu.Lock()
+		for _, offset := range covered {
+			i := slices.IndexFunc(records, func(record remoting.Record) bool { return record.QueueOffset == offset })
+			if i < 0 {
+				r.client.cfg.Logger.Error("mq: RocketMQ deleted a message before it was finished; see its fileReservedTime", q.attributes("offset", offset)...)
+			}
+			if i >= 0 && kept[i] {
+				q.putBack(&records[i])
+			} else {
+				q.finish(offset)
+			}
+		}
+		r.mu.Unlock()
+		offsets = offsets[n:]
+	}
+	return nil, err
+}
+
+// copy sends a record to the group's own topic: if it can, to a queue that no
+// running handler of this receiver is holding up.
+func (r *receiver) copy(ctx context.Context, record *remoting.Record) error {
+	to, err := r.client.resolve(ctx, r.address)
+	if err != nil {
+		return err
+	}
+	queue, err := to.choose("")
+	for tries := len(to.route.targets); err == nil && tries > 1 && r.holdsUp(to.name, queue); tries-- {
+		queue, err = to.choose("")
+	}
+	if err == nil {
+		_, err = to.sendOne(ctx, queue, duplicate(record))
+	}
+	return err
+}
+
+func (r *receiver) holdsUp(topic string, to target) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for m := range r.attending {
+		if q := m.queues[queueID{topic, to.queue}]; m.broker == to.broker && q != nil && q.unwanted {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,83 @@
+package rocket
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/rocket/internal/remoting"
+)
+
+// visit calls do for each broker's share of a topic, if that exists. A count
+// that left out a broker would mislead, so all must answer.
+func (t *topic) visit(ctx context.Context, do func(s *session, queues int) error) error {
+	r, err := t.find(ctx)
+	if r == nil {
+		return err
+	}
+	for _, share := range r.shares {
+		s, err := share.broker.session(ctx)
+		if err == nil {
+			err = do(s, share.reads)
+		}
+		if err != nil {
+			return explain(err, fmt.Sprintf("inspecting topic %q", t.name))
+		}
+	}
+	return nil
+}
+
+func (c *conn) Groups(ctx context.Context, topic string) ([]string, error) {
+	if c.proxied {
+		return nil, fmt.Errorf("%w: the RocketMQ proxy does not list a topic's groups; name them", driver.ErrUnsupported)
+	}
+	t := c.topicFor(driver.Address{Topic: topic})
+	var groups []string
+	err := t.visit(ctx, func(s *session, _ int) error {
+		names, err := s.groups(ctx, t.name)
+		for _, name := range names {
+			if name, ours := c.namespace.plain(name); ours && driver.CheckName("group", name) == nil {
+				groups = append(groups, name)
+			}
+		}
+		return err
+	})
+	slices.Sort(groups)
+	return slices.Compact(groups), err
+}
+
+// Stats counts from each stored offset, so a finished message still counts while
+// an unfinished one precedes it.
+func (c *conn) Stats(ctx context.Context, address driver.Address) (driver.Stats, error) {
+	g := c.groupAt(address)
+	var ready atomic.Int64
+	exists := g.topic.kind != "" // the library's own topics are read from their start
+	for _, t := range g.topics() {
+		err := t.visit(ctx, func(s *session, queues int) error {
+			offsets, err := g.offsetsOn(ctx, s, t.name, queues)
+			if err != nil {
+				return err
+			}
+			exists = exists || t != g.topic || slices.ContainsFunc(offsets, func(offset int64) bool { return offset >= 0 })
+			return each(offsets, func(index int, offset int64) error {
+				q := queueID{t.name, index}
+				first, err := s.bound(ctx, remoting.GetMinOffset, q, g.name)
+				if err != nil {
+					return err
+				}
+				end, err := s.bound(ctx, remoting.GetMaxOffset, q, g.name)
+				ready.Add(max(end-max(offset, first), 0))
+				return err
+			})
+		})
+		if err != nil {
+			return driver.Stats{}, err
+		}
+	}
+	if !exists {
+		ready.Store(0)
+	}
+	return driver.Stats{Ready: ready.Load(), InFlight: -1, Delayed: -1}, nil
+}

@@ -1,0 +1,284 @@
+package remoting
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/mq/mq/driver"
+)
+
+const (
+	readBuffer = 32 << 10
+	// keptBuffer is the largest write buffer that outlives its use.
+	keptBuffer = 4 << 20
+)
+
+// ErrNotSent means that a request never left this process.
+var ErrNotSent = errors.New("not sent")
+
+// Options set up a [Conn].
+type Options struct {
+	Credentials Credentials
+	// Timeout bounds a write, and the wait for a reply beyond [Request.Hold].
+	Timeout time.Duration
+	// Probe, if set, is sent when the server has been silent for Heartbeat. The
+	// connection breaks if it stays silent for twice as long again.
+	Probe     *Request
+	Heartbeat time.Duration
+	// OnRequest receives the server's own requests. It must not block.
+	OnRequest func(*Command)
+}
+
+// Conn carries many requests at once on one socket. Those that are made while a
+// write is under way share the next.
+type Conn struct {
+	// Addr is the address that was dialled.
+	Addr string
+
+	socket  net.Conn
+	options Options
+	queued  chan struct{}
+	done    chan struct{}
+	loops   sync.WaitGroup
+
+	mu      sync.Mutex
+	out     []byte
+	opaque  int32
+	pending map[int32]call
+	heard   time.Time
+	err     error
+}
+
+type call struct {
+	done          func(*Command, error)
+	sent, overdue time.Time
+}
+
+// Dial connects as cfg says, with TLS if it asks for that.
+func Dial(ctx context.Context, cfg *driver.Config, addr string, options Options) (*Conn, error) {
+	socket, err := cfg.Dial(ctx, "tcp", addr)
+	if err == nil && cfg.TLS != nil {
+		socket, err = cfg.Handshake(ctx, socket, addr)
+	}
+	if err != nil {
+		return nil, err
+	}
+	c := &Conn{
+		Addr: addr, socket: socket, options: options,
+		queued: make(chan struct{}, 1), done: make(chan struct{}),
+		pending: map[int32]call{}, heard: time.Now(),
+	}
+	c.loops.Go(c.read)
+	c.loops.Go(c.write)
+	c.loops.Go(c.watch)
+	return c, nil
+}
+
+// Go sends a copy of req without waiting. Unless it returns an error, which
+// matches [ErrNotSent], done is called once, on another goroutine that it must
+// not block, with a reply of any status or with the reason that none came.
+func (c *Conn) Go(req *Request, done func(*Command, error)) error {
+	frame := Command{Code: int(req.Code), Version: ownVersion, Fields: c.options.Credentials.sign(req), Body: req.Body}
+	now := time.Now()
+	c.mu.Lock()
+	if c.err != nil {
+		defer c.mu.Unlock()
+		return fmt.Errorf("%w: %w", ErrNotSent, c.err)
+	}
+	c.opaque++
+	frame.opaque = c.opaque
+	c.pending[c.opaque] = call{done: done, sent: now, overdue: now.Add(req.Hold + c.options.Timeout)}
+	c.out = appendFrame(c.out, &frame)
+	c.mu.Unlock()
+	select {
+	case c.queued <- struct{}{}:
+	default:
+	}
+	return nil
+}
+
+// Call sends req and waits. A reply other than [OK] comes with a [*Refusal].
+func (c *Conn) Call(ctx context.Context, req *Request) (*Command, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNotSent, err)
+	}
+	type outcome struct {
+		reply *Command
+		err   error
+	}
+	result := make(chan outcome, 1)
+	if err := c.Go(req, func(reply *Command, err error) { result <- outcome{reply, err} }); err != nil {
+		return nil, err
+	}
+	select {
+	case r := <-result:
+		if r.err != nil {
+			return nil, r.err
+		}
+		return r.reply, r.reply.Err()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// Done is closed when the connection has broken.
+func (c *Conn) Done() <-chan struct{} { return c.done }
+
+// Err says why the connection broke, or is nil.
+func (c *Conn) Err() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.err
+}
+
+// Broken reports whether Done is closed.
+func (c *Conn) Broken() bool {
+	select {
+	case <-c.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// Break drops the socket without waiting, and fails every request with cause.
+func (c *Conn) Break(cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.err == nil {
+		c.err = fmt.Errorf("connection to %s: %w", c.Addr, cause)
+		close(c.done)
+	}
+}
+
+// Close breaks the connection, and returns when every callback has.
+func (c *Conn) Close() error {
+	c.Break(net.ErrClosed)
+	c.loops.Wait()
+	return nil
+}
+
+func (c *Conn) read() {
+	in := bufio.NewReaderSize(c.socket, readBuffer)
+	for {
+		command, err := ReadCommand(in)
+		if err != nil {
+			c.Break(err)
+			return
+		}
+		var waiting call
+		c.mu.Lock()
+		c.heard = time.Now()
+		if command.flag&replyFlag != 0 {
+			waiting = c.pending[command.opaque]
+			delete(c.pending, command.opaque)
+		}
+		c.mu.Unlock()
+		switch {
+		case waiting.done != nil:
+			waiting.done(command, nil)
+		case command.flag&replyFlag == 0 && c.options.OnRequest != nil:
+			c.options.OnRequest(command)
+		}
+	}
+}
+
+func (c *Conn) write() {
+	var batch []byte
+	for {
+		select {
+		case <-c.queued:
+		case <-c.done:
+			return
+		}
+		c.mu.Lock()
+		batch, c.out = c.out, batch[:0]
+		c.mu.Unlock()
+		if len(batch) == 0 {
+			continue
+		}
+		err := c.socket.SetWriteDeadline(time.Now().Add(c.options.Timeout))
+		if err == nil {
+			_, err = c.socket.Write(batch)
+		}
+		if err != nil {
+			c.Break(err)
+			return
+		}
+		if cap(batch) > keptBuffer {
+			batch = nil
+		}
+	}
+}
+
+// watch times requests out, probes a silent server, and cleans up at the end.
+func (c *Conn) watch() {
+	period := c.options.Timeout
+	if c.options.Probe != nil {
+		period = min(period, c.options.Heartbeat)
+	}
+	ticker := time.NewTicker(max(period/4, time.Millisecond))
+	defer ticker.Stop()
+	var probed time.Time
+	for {
+		select {
+		case now := <-ticker.C:
+			heard := c.expire(now)
+			switch silence := now.Sub(heard); {
+			case c.options.Probe == nil || silence < c.options.Heartbeat:
+			case probed.Before(heard):
+				probed = now
+				_ = c.Go(c.options.Probe, func(*Command, error) {}) // a break shows in done
+			case now.Sub(probed) >= 2*c.options.Heartbeat:
+				c.Break(fmt.Errorf("silent for %v", silence.Round(time.Millisecond)))
+			}
+		case <-c.done:
+			c.abandon()
+			return
+		}
+	}
+}
+
+// expire fails the overdue requests, and returns when the server last spoke.
+// The connection survives if it has spoken since, as the proxy drops replies
+// while its buffer is full.
+func (c *Conn) expire(now time.Time) (heard time.Time) {
+	var late []call
+	c.mu.Lock()
+	heard = c.heard
+	for opaque, waiting := range c.pending {
+		if now.After(waiting.overdue) {
+			late = append(late, waiting)
+			delete(c.pending, opaque)
+		}
+	}
+	c.mu.Unlock()
+	for _, waiting := range late {
+		err := fmt.Errorf("no reply from %s within %v", c.Addr, waiting.overdue.Sub(waiting.sent))
+		if heard.Before(waiting.sent) {
+			c.Break(err)
+		}
+		waiting.done(nil, err)
+	}
+	return heard
+}
+
+func (c *Conn) abandon() {
+	socket := c.socket
+	if secure, ok := socket.(interface{ NetConn() net.Conn }); ok {
+		socket = secure.NetConn() // a TLS farewell could wait on a server that does not read
+	}
+	_ = socket.Close()
+	c.mu.Lock()
+	pending, err := c.pending, c.err
+	c.pending, c.out = nil, nil
+	c.mu.Unlock()
+	for _, waiting := range pending {
+		waiting.done(nil, err)
+	}
+}

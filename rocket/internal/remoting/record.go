@@ -1,0 +1,162 @@
+package remoting
+
+import (
+	"bytes"
+	"compress/zlib"
+	"fmt"
+	"io"
+	"iter"
+	"strings"
+
+	"github.com/apache/rocketmq-client-go/v2/primitive"
+	"github.com/klauspost/compress/zstd"
+	"github.com/pierrec/lz4/v4"
+)
+
+const (
+	magicV1 = -626843481
+	magicV2 = -626843477 // has a two-byte topic length
+
+	bornHostV6  = 0x10
+	storeHostV6 = 0x20
+
+	algorithmBits = 0x700
+	algorithmLZ4  = 0x100
+	algorithmZstd = 0x200
+
+	// MaxInflated bounds a body once it is decompressed.
+	MaxInflated = 64 << 20
+
+	// Separators end a property's name and its value. Nothing escapes them.
+	Separators = "\x01\x02"
+)
+
+// Record is a message as a broker stores it. Its slices share the frame's memory.
+type Record struct {
+	QueueOffset int64
+	LogOffset   int64
+	// Born is the producer's clock, in Unix milliseconds.
+	Born       int64
+	SysFlag    int
+	Body       []byte
+	Topic      []byte
+	Properties Properties
+
+	storeHost []byte
+}
+
+// NextRecord decodes the record that starts b, and returns what follows it.
+func NextRecord(b []byte) (r Record, rest []byte, err error) {
+	outer := cursor{rest: b}
+	in := cursor{rest: outer.take(outer.int32() - 4)}
+	magic := in.int32()
+	in.take(12) // CRC, queue and the user's flag
+	r.QueueOffset, r.LogOffset = in.int64(), in.int64()
+	r.SysFlag = in.int32()
+	r.Born = in.int64()
+	in.take(hostSize(r.SysFlag&bornHostV6) + 8) // and the time of storing
+	r.storeHost = in.take(hostSize(r.SysFlag & storeHostV6))
+	in.take(12) // the broker's own retry count, and the offset of a half message
+	r.Body = in.take(in.int32())
+	if magic == magicV2 {
+		r.Topic = in.take(in.int16())
+	} else {
+		r.Topic = in.take(int(in.fixed(1)[0]))
+	}
+	r.Properties = Properties(in.take(in.int16()))
+	if in.failed || magic != magicV1 && magic != magicV2 {
+		return Record{}, nil, fmt.Errorf("%w: a record that is cut short or of an unknown kind", ErrMalformed)
+	}
+	return r, outer.rest, nil
+}
+
+func hostSize(v6 int) int {
+	if v6 != 0 {
+		return 16 + 4
+	}
+	return 4 + 4
+}
+
+// BrokerID is the name that the broker gives the record: its address and place in the log.
+func (r *Record) BrokerID() string {
+	return fmt.Sprintf("%X%016X", r.storeHost, r.LogOffset)
+}
+
+// Compression returns the system flags that say how Body is compressed.
+func (r *Record) Compression() int {
+	return r.SysFlag & (primitive.FlagCompressed | algorithmBits)
+}
+
+// Inflate returns the body as its producer wrote it.
+func (r *Record) Inflate() ([]byte, error) {
+	if r.SysFlag&primitive.FlagCompressed == 0 {
+		return r.Body, nil
+	}
+	packed := bytes.NewReader(r.Body)
+	switch r.SysFlag & algorithmBits {
+	case algorithmLZ4:
+		return readInflated(lz4.NewReader(packed))
+	case algorithmZstd:
+		z, err := zstd.NewReader(packed, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxMemory(MaxInflated))
+		if err != nil {
+			return nil, err
+		}
+		defer z.Close()
+		return readInflated(z)
+	default:
+		z, err := zlib.NewReader(packed)
+		if err != nil {
+			return nil, err
+		}
+		return readInflated(z)
+	}
+}
+
+func readInflated(r io.Reader) ([]byte, error) {
+	body, err := io.ReadAll(io.LimitReader(r, MaxInflated+1))
+	if len(body) > MaxInflated {
+		return nil, fmt.Errorf("the body inflates to more than %d bytes", MaxInflated)
+	}
+	return body, err
+}
+
+// AppendBatchItem appends one message to the body of a [SendBatch].
+func AppendBatchItem(b, properties, body []byte) []byte {
+	b = appendInt32(b, 5*4+len(body)+2+len(properties))
+	b = append(b, make([]byte, 12)...) // magic, CRC and the user's flag
+	b = append(appendInt32(b, len(body)), body...)
+	return append(appendInt16(b, len(properties)), properties...)
+}
+
+// Properties are a message's names and values, in RocketMQ's encoding.
+type Properties string
+
+// AppendProperty appends a name and a value, neither of which holds a separator.
+func AppendProperty(b []byte, name, value string) []byte {
+	b = append(append(b, name...), Separators[0])
+	return append(append(b, value...), Separators[1])
+}
+
+// All yields the properties that have a name and a value, as the broker reads them.
+func (p Properties) All() iter.Seq2[string, string] {
+	return func(yield func(name, value string) bool) {
+		for rest := string(p); rest != ""; {
+			var item string
+			item, rest, _ = strings.Cut(rest, Separators[1:])
+			name, value, _ := strings.Cut(item, Separators[:1])
+			if name != "" && value != "" && !yield(name, value) {
+				return
+			}
+		}
+	}
+}
+
+// Get returns the value of a property, or "".
+func (p Properties) Get(wanted string) string {
+	for name, value := range p.All() {
+		if name == wanted {
+			return value
+		}
+	}
+	return ""
+}

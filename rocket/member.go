@@ -1,0 +1,232 @@
+package rocket
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/rocket/internal/remoting"
+)
+
+const (
+	// tick paces the storing of offsets, and the tries for a queue that is still held.
+	tick = 50 * time.Millisecond
+	// balancePeriod covers the changes of membership that nobody announces.
+	balancePeriod = time.Second
+	// lockTrust is how long a lock is relied on, of the minute that it lasts.
+	lockTrust = 45 * time.Second
+)
+
+var (
+	errLocksLapsed = errors.New("the queue locks could not be renewed")
+	errMoved       = errors.New("the broker has a new master")
+)
+
+// member is a receiver's post on one broker. Lists and locks are each broker's
+// own, so each broker's queues are divided apart.
+type member struct {
+	receiver *receiver
+	broker   *broker
+	// atStart is how many of the topic's queues the broker had when the receiver began.
+	atStart int
+	// changed asks for the queues to be divided again, and dirty for them to be tended.
+	changed, dirty chan struct{}
+
+	// Under the receiver's mutex:
+	queues map[queueID]*queue
+	pulls  *session
+
+	control *session
+	// idler is a second socket, which tells the others that this member wants no queues.
+	idler *session
+	self  identity
+	// suspects are sessions that may hold locks, with when each was first missed.
+	suspects         map[int64]time.Time
+	beaten, enquired time.Time
+	refusals         int
+	lapse            *time.Timer
+}
+
+func newMember(r *receiver, b *broker, known *route) *member {
+	m := &member{
+		receiver: r, broker: b, changed: make(chan struct{}, 1), dirty: make(chan struct{}, 1),
+		queues: map[queueID]*queue{}, suspects: map[int64]time.Time{},
+	}
+	if known != nil {
+		m.atStart = known.shareOf(b).reads
+	}
+	return m
+}
+
+func (m *member) private() bool { return m.receiver.mode == driver.Private }
+
+func (m *member) join(ctx context.Context) (err error) {
+	r := m.receiver
+	defer func() {
+		if err != nil {
+			m.atStart = 0
+			m.disconnect()
+			for _, t := range r.topics() {
+				t.heed(err)
+			}
+		}
+	}()
+	if m.control, err = m.broker.dial(ctx, func(*remoting.Command) { signal(m.changed) }); err != nil {
+		return err
+	}
+	pulls := m.control
+	if r.client.proxied { // which drops a small reply that meets a large one
+		if pulls, err = m.broker.dial(ctx, nil); err != nil {
+			return err
+		}
+	}
+	r.mu.Lock()
+	m.pulls, r.attending[m] = pulls, true
+	for _, q := range m.queues { // a private receiver's, which go on where they were
+		q.turn, q.pulling = q.turn+1, false
+		q.pull()
+	}
+	r.mu.Unlock()
+	if !m.private() {
+		return explain(m.enrol(ctx), fmt.Sprintf("joining group %q", r.members))
+	}
+	if _, err := m.control.Call(ctx, hello); err != nil {
+		return err
+	}
+	return m.listen(ctx)
+}
+
+func (m *member) serve(ctx context.Context, quit <-chan struct{}) error {
+	defer m.disconnect()
+	control := m.control
+	ctx, stop := whileConnected(ctx, control, m.pulls)
+	defer stop()
+	m.lapse = time.AfterFunc(lockTrust, func() { control.Break(errLocksLapsed) })
+	defer m.lapse.Stop()
+
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	var balanceAt time.Time
+	for failures := 0; ; {
+		var err error
+		if !time.Now().Before(balanceAt) {
+			var wait time.Duration
+			wait, err = m.balance(ctx)
+			balanceAt = time.Now().Add(wait)
+		}
+		busy, tending := m.tend(ctx)
+		switch err = errors.Join(err, tending); {
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case errors.Is(err, errUnlisted):
+			return err
+		case control.Broken():
+			return cmp.Or(control.Err(), errMoved)
+		case err != nil:
+			if failures++; backoff.WorthLogging(failures) {
+				m.receiver.client.cfg.Logger.Warn("mq: cannot look after RocketMQ queues; trying again",
+					"of", m.receiver.crew.what, "broker", m.broker.name, "error", err)
+			}
+		default:
+			failures = 0
+		}
+		wait, dirty := time.Until(balanceAt), m.dirty
+		if busy {
+			wait, dirty = min(wait, max(tick, backoff.Reconnect.After(failures))), nil
+		}
+		timer.Reset(wait)
+		select {
+		case <-timer.C:
+		case <-dirty:
+		case <-m.changed:
+			balanceAt = time.Time{}
+		case <-quit:
+			return m.leave(ctx)
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// disconnect drops the member's sockets. The broker then counts it out, so it
+// must start nothing more from its queues.
+func (m *member) disconnect() {
+	r := m.receiver
+	r.mu.Lock()
+	pulls := m.pulls
+	m.pulls = nil
+	delete(r.attending, m)
+	for _, q := range m.queues {
+		if m.private() {
+			q.timer.Stop()
+		} else {
+			q.lose()
+		}
+	}
+	r.lend()
+	r.mu.Unlock()
+	for _, s := range []*session{pulls, m.control, m.idler} {
+		if s != nil {
+			_ = s.Close()
+		}
+	}
+	m.control, m.idler = nil, nil
+}
+
+// listed returns the broker's queues of the group's topics.
+func (m *member) listed() [][]queueID {
+	var topics [][]queueID
+	for _, t := range m.receiver.topics() {
+		var queues []queueID
+		if route := t.current(routeLife); route != nil {
+			for index := range route.shareOf(m.broker).reads {
+				queues = append(queues, queueID{t.name, index})
+			}
+		}
+		topics = append(topics, queues)
+	}
+	return topics
+}
+
+// served returns the queues that the member has taken.
+func (m *member) served() []*queue {
+	m.receiver.mu.Lock()
+	defer m.receiver.mu.Unlock()
+	return slices.Collect(maps.Values(m.queues))
+}
+
+func (m *member) unserved(queues []queueID) []queueID {
+	m.receiver.mu.Lock()
+	defer m.receiver.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(queues), func(id queueID) bool { return m.queues[id] != nil })
+}
+
+// start serves each queue from the offset that locate finds.
+func (m *member) start(queues []queueID, locate func(queueID) (int64, error)) error {
+	return each(queues, func(_ int, id queueID) error {
+		from, err := locate(id)
+		if err == nil {
+			m.receiver.mu.Lock()
+			defer m.receiver.mu.Unlock()
+			m.newQueue(id, from)
+		}
+		return err
+	})
+}
+
+// listen takes every queue for a private receiver, from where it was when the receiver began.
+func (m *member) listen(ctx context.Context) error {
+	r := m.receiver
+	return m.start(m.unserved(slices.Concat(m.listed()...)), func(id queueID) (int64, error) {
+		if id.index < m.atStart {
+			return m.control.bound(ctx, remoting.GetMaxOffset, id, r.name)
+		}
+		return m.control.offsetSince(ctx, id, r.name, r.began)
+	})
+}

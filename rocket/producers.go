@@ -1,0 +1,261 @@
+package rocket
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/apache/rocketmq-client-go/v2/primitive"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/rocket/internal/remoting"
+)
+
+const (
+	// sweepPeriod is how often the halves that a broker gave up on are looked for.
+	sweepPeriod = 2 * time.Second
+
+	// checkBudget bounds the memory of the checks being answered, each of which
+	// costs checkCost beside its body. The broker repeats one that is dropped.
+	checkBudget, checkCost = 32 << 20, 8 << 10
+
+	// adoptionMemory covers the checks that were made before a rollback took effect.
+	adoptionMemory = 2 * time.Minute
+)
+
+// producers is a membership of a producer group, on every broker.
+type producers struct {
+	client *conn
+	crew   crew
+	// group is the broker's name for it, and sweepers the group that reads strandedTopic.
+	group, sweepers string
+	adopt           func(context.Context, *driver.Outgoing) error
+	id              identity
+
+	// token and a count make each half's propertyHalf.
+	token    string
+	prepared atomic.Uint64
+
+	checking atomic.Int64
+	listedAt time.Time
+
+	mu        sync.Mutex
+	adoptions map[string]*adoption
+}
+
+type adoption struct {
+	began time.Time
+	run   func() error
+}
+
+func (t transactor) JoinProducers(ctx context.Context, group string, adopt func(context.Context, *driver.Outgoing) error) (driver.Producers, error) {
+	p := &producers{
+		client: t.conn, group: t.namespace.group(group), sweepers: t.namespace.group(sweepersOf(group)),
+		adopt: adopt, id: identity{receiver: newID()}, token: rand.Text()[:13], adoptions: map[string]*adoption{},
+	}
+	p.crew = crew{
+		client: t.conn, what: fmt.Sprintf("producer group %q", p.group), brokers: p.brokers,
+		newPost: func(b *broker) post { return &guardian{producers: p, broker: b} },
+	}
+	if err := p.crew.start(ctx); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+func (p *producers) Close(ctx context.Context) error { return p.crew.close(ctx) }
+
+// brokers returns all that this client has heard of, since any may hold a half.
+func (p *producers) brokers(ctx context.Context) []*broker {
+	if time.Since(p.listedAt) > routeLife {
+		p.listedAt = time.Now()
+		_, _, _ = p.client.listBrokers(ctx) // those known so far serve while the name servers are away
+	}
+	return p.client.knownBrokers()
+}
+
+// handOver gives a half message to mq, once however often the broker offers it.
+func (p *producers) handOver(ctx context.Context, record *remoting.Record) error {
+	stored := record.Properties.Get(primitive.PropertyRealTopic)
+	topic, ours := p.client.namespace.plain(stored)
+	d := decode(record)
+	if !ours || topic == "" {
+		return fmt.Errorf("%w: half message %q is for topic %q, outside this namespace", driver.ErrUnsupported, d.ID, stored)
+	}
+	if d.Unreadable != nil {
+		return d.Unreadable
+	}
+	adopt := func() error {
+		return p.adopt(ctx, &driver.Outgoing{Message: d.Message, To: driver.Address{Topic: topic}})
+	}
+	token := record.Properties.Get(propertyHalf)
+	if token == "" {
+		return adopt()
+	}
+	p.mu.Lock()
+	a := p.adoptions[token]
+	if a == nil {
+		a = &adoption{time.Now(), sync.OnceValue(adopt)}
+		p.adoptions[strings.Clone(token)] = a
+	}
+	p.mu.Unlock()
+	err := a.run()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err != nil && p.adoptions[token] == a {
+		delete(p.adoptions, token)
+	}
+	return err
+}
+
+func (p *producers) forgetAdoptions() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	maps.DeleteFunc(p.adoptions, func(_ string, a *adoption) bool { return time.Since(a.began) > adoptionMemory })
+}
+
+// guardian answers for a producer group on one broker.
+type guardian struct {
+	*producers
+	broker  *broker
+	session *session
+	// checks are started by the session's reader, so they are waited for once that has closed.
+	checks sync.WaitGroup
+}
+
+func (g *guardian) join(ctx context.Context) (err error) {
+	if g.session, err = g.broker.dial(ctx, g.asked); err != nil {
+		return err
+	}
+	// The broker makes the topic when it first gives up on a half.
+	if err = g.session.checkRead(ctx, strandedTopic, g.sweepers); err == nil || remoting.Refused(err, remoting.NoSuchTopic) {
+		err = g.session.heartbeat(ctx, producer, g.group, g.id.String())
+	}
+	if err != nil {
+		g.disconnect()
+	}
+	return explain(err, "joining "+g.crew.what)
+}
+
+func (g *guardian) disconnect() {
+	_ = g.session.Close()
+	g.checks.Wait()
+}
+
+func (g *guardian) serve(ctx context.Context, quit <-chan struct{}) error {
+	defer g.disconnect()
+	s, beaten := g.session, time.Now()
+	for failures := 0; ; {
+		err := g.sweep(ctx, quit)
+		if time.Since(beaten) >= heartbeatPeriod {
+			beaten, err = time.Now(), errors.Join(err, s.heartbeat(ctx, producer, g.group, g.id.String()))
+			g.forgetAdoptions()
+		}
+		if err == nil {
+			failures = 0
+		} else if failures++; backoff.WorthLogging(failures) && !s.Broken() && ctx.Err() == nil {
+			g.client.cfg.Logger.Error("mq: cannot recover the half messages that RocketMQ gave up on; trying again",
+				"group", g.group, "broker", g.broker.name, "error", err)
+		}
+		select {
+		case <-time.After(sweepPeriod):
+			if s.Broken() {
+				return cmp.Or(s.Err(), errMoved)
+			}
+		case <-s.Done():
+			return s.Err()
+		case <-quit:
+			return nil // closing the socket ends the membership
+		}
+	}
+}
+
+// asked takes a request from the broker.
+func (g *guardian) asked(request *remoting.Command) {
+	if remoting.Code(request.Code) != remoting.CheckTransaction {
+		return
+	}
+	cost := int64(len(request.Body) + checkCost)
+	if g.checking.Add(cost) > checkBudget {
+		g.checking.Add(-cost)
+		return
+	}
+	g.checks.Go(func() {
+		defer g.checking.Add(-cost)
+		if err := g.answer(g.crew.life, request); err != nil && g.crew.hiring.Err() == nil {
+			g.client.cfg.Logger.Warn("mq: cannot take over a half message; RocketMQ will ask again",
+				"group", g.group, "broker", g.broker.name, "error", err)
+		}
+	})
+}
+
+func (g *guardian) answer(ctx context.Context, check *remoting.Command) error {
+	record, _, err := remoting.NextRecord(check.Body)
+	if err != nil {
+		return err
+	}
+	h := half{
+		broker: g.broker, topic: record.Properties.Get(primitive.PropertyRealTopic), group: g.group,
+		id: cmp.Or(check.Text("msgId"), record.BrokerID()), checked: true,
+	}
+	var failures [2]error
+	h.queueOffset, failures[0] = check.Offset("tranStateTableOffset")
+	h.logOffset, failures[1] = check.Offset("commitLogOffset")
+	if err := cmp.Or(failures[:]...); err != nil {
+		return err
+	}
+	if err := g.handOver(ctx, &record); err != nil {
+		return err
+	}
+	return h.Rollback(ctx)
+}
+
+// sweep hands over the group's halves in strandedTopic, where a broker puts
+// those that it has asked about too often, even if nobody was there to ask.
+func (g *guardian) sweep(ctx context.Context, quit <-chan struct{}) error {
+	s, stranded, holder := g.session, queueID{strandedTopic, 0}, g.id.receiver
+	// unread returns the next page, which is empty if there is nothing new.
+	unread := func() (p page, more bool, err error) {
+		from, _, err := s.offset(ctx, stranded, g.sweepers)
+		if err == nil {
+			p, err = s.read(ctx, stranded, g.sweepers, from, pullCount)
+		}
+		if remoting.Refused(err, remoting.NoSuchTopic) {
+			return p, false, nil
+		}
+		return p, err == nil && p.next != from, err
+	}
+	if _, more, err := unread(); !more {
+		return err
+	}
+	defer func() { _ = s.unlock(ctx, g.sweepers, holder, stranded) }() // or else it expires
+	for !isClosed(quit) {
+		if held, err := s.lock(ctx, g.sweepers, holder, stranded); !held[stranded] {
+			return err
+		}
+		p, more, err := unread()
+		if !more {
+			return err
+		}
+		if err := each(p.records, func(_ int, record remoting.Record) error {
+			if record.Properties.Get(primitive.PropertyProducerGroup) != g.group {
+				return nil
+			}
+			return g.handOver(ctx, &record)
+		}); err != nil {
+			return err
+		}
+		if err := s.storeOffset(ctx, stranded, g.sweepers, p.next); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,304 @@
+package rocket
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/rocket/internal/remoting"
+)
+
+const (
+	// pullCount and pullBytes are the most that a broker answers a pull with. A
+	// queue is pulled while less than that is waiting.
+	pullCount, pullBytes = 32, 256 << 10
+
+	// inflatedPerPull is where reading a page stops, however well it was compressed.
+	inflatedPerPull = 4 << 20
+
+	// A message that lands just as a pull parks wakes nobody, so the queue is
+	// looked at again. Through the proxy, which can drop a reply, that goes on.
+	firstRecheck, laterRecheck = 25 * time.Millisecond, time.Second
+
+	// pullRest follows a pull that came straight back with nothing.
+	pullRest = 100 * time.Millisecond
+)
+
+// progress is the state of a message that has been pulled and is not finished.
+type progress uint8
+
+const (
+	waiting progress = iota + 1
+	lent
+	released
+)
+
+// queue is one of a broker's queues while this receiver serves it. The
+// receiver's mutex guards it.
+type queue struct {
+	queueID
+	member *member
+	source driver.Source
+
+	// next is the offset to pull from, and end where the queue was last seen to end.
+	next, end int64
+	// open has the unfinished offsets before next, and finished is one past the
+	// highest that has been finished.
+	open     map[int64]progress
+	finished int64
+	stored   int64
+
+	waiting      []driver.Delivery
+	waitingBytes int
+	lent         int
+	released     []int64
+	releasedAt   time.Time
+
+	// turn numbers the pulls, so that of two answers to one only the first counts.
+	turn             int
+	pulling, resting bool
+	rechecks         int
+	failures         int
+	timer            *time.Timer
+
+	// unwanted says that the queue is another member's now. settled is set once
+	// it has been withdrawn.
+	unwanted bool
+	settled  <-chan struct{}
+	stopped  bool
+}
+
+// newQueue starts to serve a queue from an offset.
+func (m *member) newQueue(id queueID, from int64) *queue {
+	r := m.receiver
+	r.lastSource++
+	q := &queue{queueID: id, member: m, source: r.lastSource, next: from, end: from + 1, stored: from, open: map[int64]progress{}}
+	q.timer = time.AfterFunc(time.Hour, q.wake)
+	r.sources[q.source], m.queues[id] = q, q
+	q.pull()
+	return q
+}
+
+// floor is the offset to store: everything before it is finished.
+func (q *queue) floor() int64 {
+	floor := q.next
+	for offset := range q.open {
+		floor = min(floor, offset)
+	}
+	return floor
+}
+
+// holes lists the unfinished offsets that precede a finished one.
+func (q *queue) holes() []int64 {
+	var holes []int64
+	for offset := range q.open {
+		if offset < q.finished {
+			holes = append(holes, offset)
+		}
+	}
+	return holes
+}
+
+func (q *queue) finish(offset int64) {
+	delete(q.open, offset)
+	q.finished = max(q.finished, offset+1)
+}
+
+// stop ends pulling and lending, and takes the queue's messages out of the window.
+func (q *queue) stop() {
+	r := q.member.receiver
+	q.stopped, q.waiting, q.waitingBytes = true, nil, 0
+	q.timer.Stop()
+	r.ready = slices.DeleteFunc(r.ready, func(other *queue) bool { return other == q })
+	r.lent -= q.lent
+	q.lent = 0
+}
+
+// forget ends the receiver's dealings with the queue.
+func (q *queue) forget() {
+	q.stop()
+	delete(q.member.receiver.sources, q.source)
+	if q.member.queues[q.queueID] == q {
+		delete(q.member.queues, q.queueID)
+	}
+}
+
+// lose is forget for a queue whose deliveries can no longer be answered.
+func (q *queue) lose() {
+	q.forget()
+	q.member.receiver.inbox.Lost(q.source)
+}
+
+// pull asks for more, if there is room for it and no pull is under way.
+func (q *queue) pull() {
+	r := q.member.receiver
+	if q.pulling || q.stopped || r.window == 0 || len(q.waiting) >= pullCount || q.waitingBytes >= pullBytes {
+		return
+	}
+	parks := q.next >= q.end
+	q.pulling, q.resting, q.rechecks = true, false, 0
+	q.ask(parks, false)
+	if parks {
+		q.timer.Reset(firstRecheck)
+	} else if r.client.proxied {
+		q.timer.Reset(laterRecheck)
+	}
+}
+
+func (q *queue) ask(parks, recheck bool) {
+	r, s := q.member.receiver, q.member.pulls
+	if s == nil {
+		return
+	}
+	turn, asked := q.turn, time.Now()
+	p := pull{from: q.next, count: pullCount, wait: parks}
+	if q.topic == r.topic.name {
+		p.tags = r.tags
+	}
+	// A connection that cannot send is broken, and its member starts afresh.
+	_ = s.Go(s.pullRequest(q.queueID, r.name, p), func(reply *remoting.Command, err error) {
+		var got page
+		if err == nil {
+			got, err = readPage(reply, p.from)
+		}
+		deliveries := got.decode()
+		nothing := err != nil || got.next == p.from && !got.reset
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if q.turn != turn || q.stopped || recheck && nothing || s.Conn.Broken() {
+			return
+		}
+		q.turn++
+		switch {
+		case err != nil:
+			q.failed(err)
+		case nothing && parks && time.Since(asked) < pullRest:
+			q.rest(pullRest)
+		default:
+			q.take(&got, deliveries)
+		}
+	})
+}
+
+// decode returns the page's messages, and cuts the page short where they grow too large.
+func (p *page) decode() []driver.Delivery {
+	if len(p.records) == 0 {
+		return nil
+	}
+	deliveries, size := make([]driver.Delivery, 0, len(p.records)), 0
+	for i := range p.records {
+		record := &p.records[i]
+		if size > inflatedPerPull {
+			p.next = record.QueueOffset
+			break
+		}
+		deliveries = append(deliveries, decode(record))
+		deliveries[i].Receipt.Tag = uint64(record.QueueOffset)
+		size += len(deliveries[i].Body)
+	}
+	return deliveries
+}
+
+// wake ends a rest, or looks again at a queue whose pull has not been answered.
+func (q *queue) wake() {
+	r := q.member.receiver
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case q.stopped || !q.pulling:
+	case q.resting:
+		q.pulling = false
+		q.pull()
+	default:
+		q.ask(false, true)
+		if q.rechecks++; q.rechecks == 1 || r.client.proxied {
+			q.timer.Reset(laterRecheck)
+		}
+	}
+}
+
+func (q *queue) rest(d time.Duration) {
+	q.resting = true
+	q.timer.Reset(d)
+}
+
+func (q *queue) failed(err error) {
+	r := q.member.receiver
+	if remoting.Refused(err, remoting.NoSuchTopic) || remoting.Refused(err, remoting.NoSuchGroup) {
+		for _, t := range r.topics() {
+			t.heed(err)
+		}
+		if !r.failed { // someone has deleted it, and the next Receive makes it again
+			r.failed = true
+			r.inbox.Fail(explain(err, "pulling "+r.crew.what))
+		}
+		return
+	}
+	if q.failures++; backoff.WorthLogging(q.failures) {
+		r.client.cfg.Logger.Warn("mq: cannot pull a RocketMQ queue; trying again", q.attributes("error", err)...)
+	}
+	q.rest(backoff.Reconnect.After(q.failures))
+}
+
+func (q *queue) attributes(more ...any) []any {
+	m := q.member
+	return append([]any{"topic", q.topic, "group", m.receiver.name, "broker", m.broker.name, "queue", q.index}, more...)
+}
+
+// take accepts the answer to a pull.
+func (q *queue) take(got *page, deliveries []driver.Delivery) {
+	m, r := q.member, q.member.receiver
+	if got.reset || got.next < q.next {
+		r.client.cfg.Logger.Warn("mq: a RocketMQ queue's offset was reset, or lies past its end", q.attributes("from", q.next, "to", got.next)...)
+		q.lose()
+		m.newQueue(q.queueID, got.next).stored = -1
+		signal(m.dirty)
+		return
+	}
+	if got.moved && got.next > q.next {
+		r.client.cfg.Logger.Error("mq: RocketMQ deleted messages before they were consumed; see its fileReservedTime",
+			q.attributes("from", q.next, "to", got.next)...)
+	}
+	if len(deliveries) == 0 {
+		if got.next == q.next {
+			got.end = got.next // park, whatever the broker says is there
+		}
+		signal(m.dirty) // what was filtered out or deleted moves the floor
+	}
+	q.next, q.end, q.pulling, q.failures = got.next, got.end, false, 0
+	q.add(deliveries)
+	r.lend()
+	q.pull()
+}
+
+// add queues messages to be lent.
+func (q *queue) add(deliveries []driver.Delivery) {
+	if len(deliveries) == 0 {
+		return
+	}
+	for i := range deliveries {
+		d := &deliveries[i]
+		d.Receipt.Source = q.source
+		q.open[int64(d.Receipt.Tag)] = waiting
+		q.waitingBytes += len(d.Body)
+	}
+	if len(q.waiting) > 0 {
+		q.waiting = append(q.waiting, deliveries...)
+		return
+	}
+	q.waiting = deliveries
+	q.member.receiver.ready = append(q.member.receiver.ready, q)
+}
+
+// putBack queues a released message to be lent again, in its place.
+func (q *queue) putBack(record *remoting.Record) {
+	if q.stopped {
+		return
+	}
+	d := decode(record)
+	d.Receipt.Tag = uint64(record.QueueOffset)
+	q.add([]driver.Delivery{d})
+	slices.SortFunc(q.waiting, func(a, b driver.Delivery) int { return cmp.Compare(a.Receipt.Tag, b.Receipt.Tag) })
+}

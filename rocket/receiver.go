@@ -1,0 +1,218 @@
+package rocket
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/mq/mq/driver"
+)
+
+// receiver lends out the messages of the queues that its members have taken.
+type receiver struct {
+	*group
+	crew  crew
+	inbox driver.Inbox
+	mode  driver.Mode
+	tags  string // as the broker filters by them
+	id    int64
+	began time.Time
+
+	// mu guards what follows, every queue, and the use of inbox.
+	mu         sync.Mutex
+	window     int
+	lent       int
+	idleSince  time.Time // when a shared receiver's window closed
+	lastSource driver.Source
+	sources    map[driver.Source]*queue
+	ready      []*queue // those with messages waiting, in the order of their turns
+	batch      []driver.Delivery
+	attending  map[*member]bool
+	failed     bool
+}
+
+func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
+	r := &receiver{
+		inbox: inbox, mode: intake.Mode, tags: tagFilter(intake.Tags), id: newID(), window: intake.Window,
+		sources: map[driver.Source]*queue{}, attending: map[*member]bool{},
+	}
+	var err error
+	if intake.Mode == driver.Private {
+		r.group = c.listenersAt(intake.Topic)
+		_, _, err = r.open(ctx, r.topic, nil, onFirstUse)
+	} else {
+		r.group = c.groupAt(intake.Address)
+		err = r.declare(ctx, onFirstUse, &intake.Mode)
+	}
+	if err == nil {
+		err = r.checkOutlets(ctx, intake)
+	}
+	if err != nil {
+		return nil, err
+	}
+	r.began = time.Now()
+	known := r.topic.route.Load()
+	r.crew = crew{
+		client: c, what: fmt.Sprintf("group %q on topic %q", r.name, r.topic.name), brokers: r.brokers,
+		newPost: func(b *broker) post { return newMember(r, b, known) },
+	}
+	if err := r.crew.start(ctx); err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// checkOutlets makes sure of the topics that the subscription will send to, so
+// that a missing one fails now, and not the first retry.
+func (r *receiver) checkOutlets(ctx context.Context, intake driver.Intake) error {
+	var retries, outlets []driver.Address
+	if intake.Mode != driver.Private {
+		retries = append(retries, intake.Address)
+	}
+	if intake.DeadLetters != (driver.Address{}) {
+		outlets = append(outlets, intake.DeadLetters)
+	}
+	if r.topic.kind == "tx" || r.topic.kind == "txnotes" { // producers read what they write
+		outlets = append(outlets, driver.Address{Topic: intake.Topic})
+	}
+	for i, to := range append(retries, outlets...) {
+		if _, err := r.client.topicFor(to).ensure(ctx, r.topic.route.Load(), onFirstUse); err != nil {
+			return err
+		}
+		probe := driver.Outgoing{To: to}
+		if i < len(retries) {
+			probe.DueAt = time.Now().Add(time.Hour)
+		}
+		if err := r.client.Vet(ctx, &probe); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// tagFilter returns the subscription for tags, or "" for all if the broker would
+// trim, split or expand one of them. It filters by hash, and mq compares again.
+func tagFilter(tags []string) string {
+	for _, tag := range tags {
+		if !survives(tag) || tag == "*" || strings.ContainsFunc(tag, func(c rune) bool { return c <= ' ' || c == '|' }) {
+			return ""
+		}
+	}
+	return strings.Join(tags, "||")
+}
+
+func (r *receiver) brokers(ctx context.Context) []*broker {
+	var brokers []*broker
+	for _, t := range r.topics() {
+		route, _ := t.find(ctx)
+		if route == nil {
+			return nil
+		}
+		for _, s := range route.shares {
+			if !slices.Contains(brokers, s.broker) {
+				brokers = append(brokers, s.broker)
+			}
+		}
+	}
+	return brokers
+}
+
+func (r *receiver) Ack(receipts []driver.Receipt) {
+	r.settle(receipts, (*queue).finish)
+}
+
+func (r *receiver) Release(receipts []driver.Receipt) {
+	now := time.Now()
+	r.settle(receipts, func(q *queue, offset int64) {
+		q.open[offset] = released
+		q.released, q.releasedAt = append(q.released, offset), now
+	})
+}
+
+func (r *receiver) settle(receipts []driver.Receipt, mark func(q *queue, offset int64)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var q *queue
+	for _, receipt := range receipts {
+		if q == nil || q.source != receipt.Source {
+			if q = r.sources[receipt.Source]; q == nil {
+				continue
+			}
+			signal(q.member.dirty)
+		}
+		if offset := int64(receipt.Tag); q.open[offset] == lent {
+			mark(q, offset)
+			if !q.stopped { // otherwise it has left the window already
+				q.lent--
+				r.lent--
+			}
+		}
+	}
+	r.lend()
+}
+
+func (r *receiver) SetWindow(n int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	toggled := (n == 0) != (r.window == 0)
+	r.window = n
+	r.lend()
+	if !toggled {
+		return
+	}
+	for _, q := range r.sources {
+		q.pull()
+	}
+	if r.mode == driver.Shared {
+		if r.idleSince = (time.Time{}); n == 0 {
+			r.idleSince = time.Now()
+		}
+		for m := range r.attending {
+			signal(m.changed)
+		}
+	}
+}
+
+func (r *receiver) Close(ctx context.Context) error {
+	r.mu.Lock()
+	r.window = 0
+	r.mu.Unlock()
+	return r.crew.close(ctx)
+}
+
+// lend fills the window from the waiting messages, each queue in its turn.
+func (r *receiver) lend() {
+	for r.lent < r.window && len(r.ready) > 0 {
+		q := r.ready[0]
+		n := min(len(q.waiting), max((r.window-r.lent)/len(r.ready), 1))
+		for i := range q.waiting[:n] {
+			q.open[int64(q.waiting[i].Receipt.Tag)] = lent
+			q.waitingBytes -= len(q.waiting[i].Body)
+		}
+		r.batch = append(r.batch, q.waiting[:n]...)
+		clear(q.waiting[:n])
+		q.waiting = q.waiting[n:]
+		q.lent += n
+		r.lent += n
+		if r.ready = slices.Delete(r.ready, 0, 1); len(q.waiting) > 0 {
+			r.ready = append(r.ready, q)
+		}
+		q.pull()
+	}
+	if len(r.batch) > 0 {
+		r.inbox.Deliver(r.batch)
+		clear(r.batch)
+		r.batch = r.batch[:0]
+	}
+}
+
+// signal wakes whoever waits on a channel of capacity 1.
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
