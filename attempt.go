@@ -1,0 +1,186 @@
+package mq
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/list"
+)
+
+// attempt is one run of the handler on one message. It is over when the handler
+// has returned and the message is answered or taken away, in either order. It is
+// also the handler's context, which costs nothing until the handler looks at it.
+type attempt struct {
+	delivery Delivery
+	sub      *subscription
+	session  *session
+	source   driver.Source
+	id       string // as delivered, whatever the handler does to its Delivery
+	number   int
+	dueAt    time.Time
+	deadline time.Time
+	manual   atomic.Bool
+	realise  sync.Once
+
+	// The rest is guarded by the subscription's mutex.
+	node      list.Node[attempt]
+	lease     *lease // until answered or taken away
+	lane      *lane
+	returned  bool
+	responded bool
+	response  Response
+	stale     error // what a response gets from now on
+	timer     *time.Timer
+	ctx       context.Context
+	cancel    context.CancelCauseFunc
+	cause     error // why the context has ended
+}
+
+var (
+	errTimedOut = fmt.Errorf("the handler ran past its timeout: %w", context.DeadlineExceeded)
+	errExited   = errors.New("the handler's goroutine exited")
+)
+
+// run calls the handler, and answers for it unless it has done so itself.
+func (a *attempt) run() {
+	err, crashed := errExited, true
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("panic: %v", cause)
+			a.sub.log.Error("mq: handler panicked", "id", a.id, "panic", cause, "stack", string(debug.Stack()))
+		}
+		if crashed || !a.manual.Load() {
+			_ = a.respond(ResponseTo(err), true) // it fails if there has been an answer
+		} else if err != nil {
+			a.sub.log.Warn("mq: handler failed after disabling auto-response", "id", a.id, "error", err)
+		}
+	}()
+	err, crashed = a.sub.handler.HandleMessage(a, &a.delivery), false
+}
+
+// respond takes the handler's answer. brake says that a failure counts towards WithBackoff.
+func (a *attempt) respond(given Response, brake bool) error {
+	if !a.deadline.IsZero() && !time.Now().Before(a.deadline) {
+		a.timeOut() // whether or not its timer has fired yet
+	}
+	return a.answer(given, brake, ErrResponded)
+}
+
+func (a *attempt) timeOut() { a.overrule(errTimedOut) }
+
+// overrule answers in place of a handler that has taken too long.
+func (a *attempt) overrule(reason error) {
+	_ = a.answer(Response{Action: ActionRequeue, Delay: DefaultDelay, Err: reason}, true, ErrLeaseLost)
+}
+
+// answer settles the message, unless that has been done. later is the error for
+// any response after this one.
+func (a *attempt) answer(given Response, brake bool, later error) error {
+	s, outcome := a.sub, given
+	if a.session != nil && given.Action != ActionFinish {
+		outcome = s.decide(given, a.number)
+	}
+
+	s.mu.Lock()
+	if stale := a.stale; stale != nil {
+		s.mu.Unlock()
+		return stale
+	}
+	a.responded, a.response, a.stale = true, given, later
+	if a.session == nil {
+		s.mu.Unlock()
+		return nil
+	}
+	if errors.Is(given.Err, ErrLeaseLost) && errors.Is(later, ErrLeaseLost) {
+		a.endContext(ErrLeaseLost)
+	}
+	l := a.detach()
+	if brake {
+		s.brakeFor(given.Action)
+	}
+	s.settle(l, outcome)
+	a.concludeIfOver()
+	s.mu.Unlock()
+
+	if !s.internal {
+		s.report(a, outcome)
+	}
+	return nil
+}
+
+// revoke takes the message away with no answer, and at no cost in attempts.
+func (a *attempt) revoke(cause error) {
+	a.stale = ErrLeaseLost
+	a.detach()
+	a.endContext(cause)
+	a.concludeIfOver()
+}
+
+func (a *attempt) detach() *lease {
+	l := a.lease
+	a.lease, l.attempt = nil, nil
+	a.sub.started--
+	return l
+}
+
+func (a *attempt) concludeIfOver() {
+	s := a.sub
+	if a.returned && a.lease == nil {
+		stopTimer(&a.timer)
+		a.endContext(context.Canceled)
+		a.node.Unlink()
+		if a.lane != nil {
+			a.lane.busy = false
+			s.advance(a.lane)
+		}
+		if a.session.windingDown() || s.stopping {
+			nudge(s.wake)
+		}
+	}
+	if a.returned {
+		s.rouse()
+	}
+}
+
+func (a *attempt) endContext(cause error) {
+	a.cause = cmp.Or(a.cause, cause)
+	if a.cancel != nil {
+		a.cancel(a.cause)
+	}
+}
+
+// context makes the real context on first use.
+func (a *attempt) context() context.Context {
+	a.realise.Do(func() {
+		a.sub.mu.Lock()
+		defer a.sub.mu.Unlock()
+		a.ctx, a.cancel = context.WithCancelCause(context.Background())
+		if a.cause != nil {
+			a.cancel(a.cause)
+		} else if !a.deadline.IsZero() {
+			cancel := a.cancel
+			ctx, release := context.WithDeadline(a.ctx, a.deadline)
+			a.ctx, a.cancel = ctx, func(cause error) { cancel(cause); release() }
+		}
+	})
+	return a.ctx
+}
+
+func (a *attempt) Deadline() (time.Time, bool) { return a.deadline, !a.deadline.IsZero() }
+func (a *attempt) Done() <-chan struct{}       { return a.context().Done() }
+func (a *attempt) Err() error                  { return a.context().Err() }
+func (a *attempt) String() string              { return "mq.handlerContext" }
+
+func (a *attempt) Value(key any) any {
+	if key == (drainingKey{}) {
+		return a.sub.intakeOpen.Done()
+	}
+	return a.context().Value(key)
+}

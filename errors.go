@@ -1,0 +1,73 @@
+package mq
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/mq/mq/driver"
+)
+
+// Errors to test for with [errors.Is].
+var (
+	// ErrInvalid means that an argument, an option or the URL is wrong.
+	ErrInvalid = driver.ErrInvalid
+	// ErrTooLarge means that a message is past a limit, which the error names.
+	ErrTooLarge = driver.ErrTooLarge
+	// ErrUnsupported means that this broker cannot do what was asked.
+	ErrUnsupported = driver.ErrUnsupported
+	// ErrRejected means that at least one group's queue refused the message.
+	ErrRejected = driver.ErrRejected
+	// ErrUnconfirmed means that the message may or may not have been stored.
+	// Any other error from a publish, but for ErrRejected, means that it was not.
+	ErrUnconfirmed = driver.ErrUnconfirmed
+	// ErrUnavailable means that the broker could not be reached or was too busy.
+	ErrUnavailable = driver.ErrUnavailable
+	// ErrDenied means that the broker refused the credentials, or that they lack a permission.
+	ErrDenied = driver.ErrDenied
+	// ErrClosed means that the client or producer has been shut down.
+	ErrClosed = driver.ErrClosed
+	// ErrResponded means that the delivery has been answered already.
+	ErrResponded = errors.New("mq: delivery already answered")
+	// ErrLeaseLost means that the message is no longer this handler's to answer.
+	ErrLeaseLost = errors.New("mq: lease lost")
+	// ErrTxAborted means that the transaction has been rolled back.
+	ErrTxAborted = errors.New("mq: transaction rolled back")
+)
+
+// BatchError says which messages of a [Client.PublishBatch] failed.
+type BatchError struct {
+	// Errs has one entry for each message, nil for those that were confirmed.
+	Errs []error
+}
+
+// Error counts the failures and shows the first.
+func (e *BatchError) Error() string {
+	failed, first := 0, 0
+	for i, err := range e.Errs {
+		if err != nil {
+			if failed++; failed == 1 {
+				first = i
+			}
+		}
+	}
+	if failed == 0 {
+		return "mq: no message of the batch failed"
+	}
+	return fmt.Sprintf("mq: %d of %d messages failed; message %d: %v", failed, len(e.Errs), first, e.Errs[first])
+}
+
+// Unwrap lets [errors.Is] match any of the failures.
+func (e *BatchError) Unwrap() []error {
+	var failures []error
+	for _, err := range e.Errs {
+		if err != nil {
+			failures = append(failures, err)
+		}
+	}
+	return failures
+}
+
+// transient reports whether a driver call is worth making again.
+func transient(err error) bool {
+	return errors.Is(err, ErrUnavailable) || errors.Is(err, ErrUnconfirmed)
+}

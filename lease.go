@@ -1,0 +1,229 @@
+package mq
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/bufpool"
+	"github.com/mq/mq/internal/list"
+)
+
+// lease is a message that the broker has lent us, from its arrival until it is
+// acknowledged, handed back or lost. It is guarded by the subscription's mutex.
+type lease struct {
+	driver.Delivery // its Body is our copy, out of the handler's reach
+	body            *bufpool.Copy
+	spareBody       []byte // the driver's, for the first attempt
+
+	session                    *session
+	received                   time.Time
+	arrival                    uint64
+	inSession, inQueue, inLane list.Node[lease]
+	lane                       *lane
+	owed                       bool // it must run although its source is leaving
+	tried                      bool // it has had an attempt here
+	setbacks                   int  // failures to copy or to read it
+
+	// At most one of these is set. With none, the message waits for a worker.
+	attempt *attempt
+	hold    *hold
+	copy    *Confirmation
+}
+
+// hold keeps a message in memory for a time.
+type hold struct {
+	timer *time.Timer
+	// extra says that it is outside the in-flight limit, so that it keeps no
+	// other message waiting.
+	extra bool
+}
+
+func (l *lease) begin(se *session, d *driver.Delivery, now time.Time) {
+	l.Delivery, l.session, l.received = *d, se, now
+	l.body, l.spareBody = bufpool.Clone(d.Body), d.Body
+	l.Body = l.body.Bytes
+	if l.ID == "" {
+		l.ID = NewID()
+	}
+	if l.Timestamp.IsZero() {
+		l.Timestamp = now
+	}
+}
+
+func (l *lease) unstarted() bool { return l.attempt == nil && l.copy == nil }
+
+// holdUntil calls then, with the mutex held, unless l ends first. A zero time is never.
+func (s *subscription) holdUntil(l *lease, until time.Time, extra bool, then func()) {
+	h := &hold{extra: extra}
+	if l.hold = h; extra {
+		s.widen(1)
+	}
+	if !until.IsZero() {
+		h.timer = time.AfterFunc(time.Until(until), func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			if l.hold == h {
+				s.unhold(l)
+				then()
+				s.rouse()
+			}
+		})
+	}
+	if l.session.leaving(l.Receipt.Source) {
+		l.session.windDown()
+	}
+}
+
+func (s *subscription) unhold(l *lease) {
+	if h := l.hold; h != nil {
+		l.hold = nil
+		stopTimer(&h.timer)
+		if h.extra {
+			s.widen(-1)
+		}
+	}
+}
+
+// end forgets l, which has no attempt. The broker is told nothing.
+func (s *subscription) end(l *lease) {
+	if !l.inSession.Linked() {
+		return
+	}
+	s.unhold(l)
+	l.inSession.Unlink()
+	l.inQueue.Unlink()
+	l.body.Free()
+	l.body, l.Body, l.spareBody, l.copy = nil, nil, nil, nil
+	if l.lane != nil {
+		l.inLane.Unlink()
+		s.advance(l.lane)
+	}
+	if se := l.session; len(se.acks) == 0 || se.windingDown() {
+		nudge(s.wake)
+	}
+}
+
+func (s *subscription) ack(l *lease) {
+	s.end(l)
+	l.session.acks = append(l.session.acks, l.Receipt)
+}
+
+func (s *subscription) release(l *lease) {
+	s.end(l)
+	l.session.releases = append(l.session.releases, l.Receipt)
+}
+
+// takeAway ends l whatever it is doing. The broker will deliver it again, so a
+// copy of it would only be a duplicate.
+func (s *subscription) takeAway(l *lease, cause error) {
+	if l.attempt != nil {
+		l.attempt.revoke(cause)
+	}
+	if l.copy != nil {
+		s.client.publisher.abandon(l.copy, cause)
+	}
+	s.end(l)
+}
+
+// terms are a broker's rules on leases, as times since a message arrived.
+type terms struct {
+	lease     time.Duration // between renewals, at the most
+	runUntil  time.Duration // when a running handler is stopped
+	waitUntil time.Duration // when a waiting message is handed back, as it could no longer run for long
+	tick      time.Duration // how often these are checked; 0 is never
+}
+
+func termsOf(caps driver.Capabilities, handlerTimeout time.Duration) terms {
+	t := terms{lease: caps.Lease, tick: caps.Lease / 4}
+	if caps.MaxHold > 0 {
+		if tick := max(min(caps.MaxHold/20, 5*time.Second), 1); t.tick == 0 || tick < t.tick {
+			t.tick = tick
+		}
+		t.runUntil = caps.MaxHold - min(caps.MaxHold/5, 30*time.Second)
+		t.waitUntil = min(caps.MaxHold/2, t.runUntil-handlerTimeout-t.tick)
+	}
+	return t
+}
+
+func (t terms) maxHandlerTime() time.Duration { return max(t.runUntil-2*t.tick, 0) }
+
+var errOutOfTime = fmt.Errorf("%w: the handler ran into the broker's time limit", ErrLeaseLost)
+
+// tend renews leases, and ends those that the broker is about to take back.
+func (s *subscription) tend(se *session) {
+	var overdue []*attempt
+	now := time.Now()
+
+	s.mu.Lock()
+	for _, l := range slices.Collect(se.leases.All()) {
+		age, limited := now.Sub(l.received), s.terms.runUntil > 0
+		switch {
+		case !l.inSession.Linked():
+		case limited && l.attempt != nil && age >= s.terms.runUntil:
+			overdue = append(overdue, l.attempt)
+		case limited && l.unstarted() && age >= s.terms.waitUntil:
+			s.refresh(l)
+		case age >= s.terms.tick:
+			se.renew(l)
+		}
+	}
+	s.mu.Unlock()
+
+	for _, a := range overdue {
+		a.overrule(errOutOfTime)
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !se.closeBy.IsZero() && !now.Before(se.closeBy) {
+		se.lose(func(*lease) bool { return true })
+	}
+}
+
+// refresh hands back a waiting message, to get it again on a new lease. In an
+// ordered group, only handing back everything at once keeps the order.
+func (s *subscription) refresh(l *lease) {
+	se := l.session
+	if s.mode != driver.Ordered {
+		s.handBack(l)
+	} else if !se.closing {
+		se.closeBy = l.received.Add(s.terms.runUntil)
+		se.beginClosing()
+	}
+}
+
+// progress is how far the retries of a message have come, where they wait in
+// memory and the broker's copy knows nothing of them.
+type progress struct {
+	attempts  int
+	dueAt     time.Time
+	timestamp time.Time // tells apart messages that share an ID
+}
+
+// remember keeps the progress of l, in case it comes back to this member.
+func (s *subscription) remember(l *lease) {
+	const most = 10_000 // the rest have gone to other members
+	if s.mode == driver.Shared || !l.tried {
+		return
+	}
+	if s.progress == nil || len(s.progress) >= most {
+		s.progress = map[string]progress{}
+	}
+	s.progress[l.ID] = progress{l.Attempts, l.DueAt, l.Timestamp}
+}
+
+// recall undoes remember, and reports whether it did.
+func (s *subscription) recall(l *lease) bool {
+	if len(s.progress) == 0 {
+		return false
+	}
+	p, ok := s.progress[l.ID]
+	if !ok || !p.timestamp.Equal(l.Timestamp) && !l.Timestamp.Equal(l.received) {
+		return false
+	}
+	delete(s.progress, l.ID)
+	l.Attempts, l.DueAt, l.tried = p.attempts, p.dueAt, true
+	return true
+}

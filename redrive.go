@@ -1,0 +1,145 @@
+package mq
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"time"
+
+	"github.com/mq/mq/driver"
+)
+
+// copyConcurrency lets the copies of a redrive or a move share writes.
+const copyConcurrency = 128
+
+// RedriveOption configures [Client.Redrive].
+type RedriveOption func(*scan)
+
+// RedriveIDs redrives only the dead letters with these IDs.
+func RedriveIDs(ids ...string) RedriveOption {
+	chosen := make(map[string]bool, len(ids))
+	for _, id := range ids {
+		chosen[id] = true
+	}
+	return func(sc *scan) {
+		earlier := sc.wanted
+		sc.wanted = func(m *driver.Message) bool { return chosen[m.ID] || earlier != nil && earlier(m) }
+	}
+}
+
+// RedriveProgress has report called with the count so far, after each message.
+func RedriveProgress(report func(redriven int)) RedriveOption {
+	return func(sc *scan) { sc.progress = report }
+}
+
+// Redrive returns a group's dead letters to that group alone, with their attempts
+// starting again, and says how many. It takes those that are there when it starts
+// and that no other reader holds. Each leaves the dead letters only once its copy
+// is confirmed, so it is safe to interrupt.
+//
+// topic may also be a [DeadLetterTopic] or a [ParkedTopic], with any group.
+func (c *Client) Redrive(ctx context.Context, topic, group string, opts ...RedriveOption) (int, error) {
+	queue, err := queueOf(topic, group)
+	if err != nil {
+		return 0, err
+	}
+	sc := &scan{client: c, queue: deadLettersOf(queue), concurrency: copyConcurrency}
+	sc.visit = func(ctx context.Context, d *Delivery, stored *driver.Message) (bool, error) {
+		out := &driver.Outgoing{Message: *stored, To: queue}
+		if d.DeadLetter != nil {
+			out.To = driver.Address{Topic: d.DeadLetter.Topic, Group: d.DeadLetter.Group}
+		}
+		if deadLettersOf(out.To) != sc.queue || out.To == sc.queue {
+			return false, nil // a plain client put it here, and it has no group to return to
+		}
+		out.Headers, out.Attempts, out.DueAt = without(out.Headers, deadPrefix), 0, time.Time{}
+		return sc.copyTo(ctx, c, out)
+	}
+	for _, opt := range opts {
+		opt(sc)
+	}
+	return sc.run(ctx)
+}
+
+// DeadLetters lists a group's dead letters and leaves them where they are. Other
+// readers do not see those listed until the loop ends. An error is the last item.
+func (c *Client) DeadLetters(ctx context.Context, topic, group string) iter.Seq2[*Delivery, error] {
+	return func(yield func(*Delivery, error) bool) {
+		queue, err := queueOf(topic, group)
+		if err != nil {
+			yield(nil, err)
+			return
+		}
+		ctx, stop := context.WithCancel(ctx)
+		found, ended := make(chan *Delivery), make(chan struct{})
+		defer func() { stop(); <-ended }()
+
+		sc := &scan{client: c, queue: deadLettersOf(queue), concurrency: 1}
+		sc.visit = func(_ context.Context, d *Delivery, _ *driver.Message) (bool, error) {
+			listed := *d
+			listed.attempt = nil // so that a response to it settles nothing
+			select {
+			case found <- &listed:
+			case <-ctx.Done():
+			}
+			return false, nil
+		}
+		go func() {
+			defer close(ended)
+			_, err = sc.run(ctx)
+		}()
+		for {
+			select {
+			case d := <-found:
+				if !yield(d, nil) {
+					return
+				}
+			case <-ended:
+				if err != nil {
+					yield(nil, err)
+				}
+				return
+			}
+		}
+	}
+}
+
+// MoveOption configures [Client.Move].
+type MoveOption func(*scan)
+
+// MoveProgress has report called with the count so far, after each message.
+func MoveProgress(report func(moved int)) MoveOption {
+	return func(sc *scan) { sc.progress = report }
+}
+
+// MoveFollow keeps moving messages as they come, until the context ends.
+func MoveFollow() MoveOption {
+	return func(sc *scan) { sc.follow = true }
+}
+
+// Move drains a group into the same group on another client's broker, and says how
+// many messages went. They keep their IDs, headers, attempts and due times. Each
+// leaves only once its copy is confirmed, so it is safe to interrupt.
+//
+// It ends when no message is ready. Brokers do not give out a delayed message
+// until it is due, or nearly: [MoveFollow] waits for those.
+func (c *Client) Move(ctx context.Context, to *Client, topic, group string, opts ...MoveOption) (int, error) {
+	queue, err := queueOf(topic, group)
+	if err := cmp.Or(err, require(to != nil && to != c, "Move needs another client to move to")); err != nil {
+		return 0, err
+	}
+	sc := &scan{client: c, queue: queue, concurrency: copyConcurrency}
+	sc.visit = func(ctx context.Context, _ *Delivery, stored *driver.Message) (bool, error) {
+		taken, err := sc.copyTo(ctx, to, &driver.Outgoing{Message: *stored, To: queue})
+		if errors.Is(err, ErrTooLarge) {
+			err = fmt.Errorf("message %q: %w", stored.ID, err)
+		}
+		return taken, err
+	}
+	for _, opt := range opts {
+		opt(sc)
+	}
+	return sc.run(ctx)
+}

@@ -1,0 +1,198 @@
+package mq
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
+)
+
+// headerPass marks the copies that one scan has made, so that it knows them if
+// they come round again.
+const headerPass = driver.ReservedPrefix + "pass"
+
+// scan goes once through what a queue holds. No broker can browse a queue, so it
+// subscribes, and keeps what it passes over unanswered until the end.
+type scan struct {
+	client      *Client
+	queue       driver.Address
+	concurrency int
+	// wanted picks the messages to visit; nil is all.
+	wanted func(*driver.Message) bool
+	// visit reports whether it has taken the message, which then leaves the queue.
+	visit func(ctx context.Context, d *Delivery, stored *driver.Message) (taken bool, err error)
+	// progress is told the number taken, one call at a time.
+	progress func(taken int)
+	// follow goes on until the context ends.
+	follow bool
+
+	pass    string
+	started time.Time
+
+	mu                        sync.Mutex
+	seen, kept, taken, active int
+	lastActive                time.Time
+	err                       error
+}
+
+// run returns the number of messages taken.
+func (sc *scan) run(ctx context.Context) (int, error) {
+	sc.pass, sc.started = NewID(), time.Now()
+	expected, err := sc.depth(ctx)
+	if err != nil || expected == 0 && !sc.follow {
+		return 0, err
+	}
+
+	var members []*subscription
+	for err == nil && !sc.finished(expected) {
+		// One member can keep only so many; another goes on from there.
+		if most := sc.client.caps.MaxWindow; len(members) == 0 || most > 0 && sc.keptSoFar() >= most*len(members) {
+			var member *subscription
+			if member, err = sc.join(ctx); err != nil {
+				break
+			}
+			members = append(members, member)
+		}
+		if err = backoff.Sleep(ctx, 20*time.Millisecond); err == nil && isClosed(members[0].done) {
+			err = ErrClosed
+		}
+	}
+	err = errors.Join(err, sc.leave(ctx, members))
+
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	return sc.taken, errors.Join(sc.err, err)
+}
+
+// depth returns how many messages wait, or -1 if the broker does not say.
+func (sc *scan) depth(ctx context.Context) (int, error) {
+	stats, err := sc.client.statsOf(ctx, sc.queue)
+	if err == nil && stats.Ready == 0 {
+		// A broker's counts can trail what it has just confirmed.
+		if err = backoff.Sleep(ctx, 200*time.Millisecond); err == nil {
+			stats, err = sc.client.statsOf(ctx, sc.queue)
+		}
+	}
+	if err != nil {
+		return -1, ctx.Err() // the scan can do without
+	}
+	return int(stats.Ready), nil
+}
+
+func (sc *scan) join(ctx context.Context) (*subscription, error) {
+	settings := internalSettings()
+	settings.verbatim = true
+	settings.maxInFlight = withinWindow(sc.client.caps, 256)
+	settings.concurrency = sc.concurrency
+	member, err := sc.client.subscribeAt(ctx, handlerStage, sc.queue, sc.queue.Group, sc, settings)
+	if errors.Is(err, ErrInvalid) && sc.client.caps.Ordering { // the group is an ordered one
+		settings.mode = driver.Ordered
+		member, err = sc.client.subscribeAt(ctx, handlerStage, sc.queue, sc.queue.Group, sc, settings)
+	}
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	sc.lastActive = time.Now()
+	return member, err
+}
+
+// leave lets the copies under way finish even after ctx has ended, as each that
+// is cut short may become a duplicate.
+func (sc *scan) leave(ctx context.Context, members []*subscription) error {
+	patient, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() {
+		_ = backoff.Sleep(patient, time.Second)
+		cancel()
+	})()
+	for _, member := range members {
+		member.Pause() // or each would get what the others hand back
+	}
+	var errs []error
+	for _, member := range members {
+		errs = append(errs, member.Shutdown(patient))
+	}
+	return errors.Join(errs...)
+}
+
+func (sc *scan) keptSoFar() int {
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	return sc.kept
+}
+
+// finished takes silence for the end: a short one once all that the broker
+// counted has come, and otherwise a long one.
+func (sc *scan) finished(expected int) bool {
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	silence := 3 * time.Second
+	if expected >= 0 && sc.seen >= expected {
+		silence = 200 * time.Millisecond
+	}
+	return sc.err != nil || !sc.follow && !sc.lastActive.IsZero() && sc.active == 0 && time.Since(sc.lastActive) >= silence
+}
+
+func (sc *scan) HandleMessage(ctx context.Context, d *Delivery) error {
+	stored, ours := d.stored()
+	if !ours {
+		return nil
+	}
+	// Dead letters can keep coming, and a scan that waited for their end would have none.
+	newcomer := stored.Headers[headerPass] == sc.pass || !sc.follow && parseTime(stored.Headers[headerDeadAt]).After(sc.started)
+
+	sc.mu.Lock()
+	skip := newcomer || sc.err != nil || sc.wanted != nil && !sc.wanted(&stored)
+	sc.active++
+	sc.mu.Unlock()
+
+	var taken bool
+	var err error
+	if !skip {
+		taken, err = sc.visit(ctx, d, &stored)
+	}
+
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	sc.active--
+	if !newcomer {
+		sc.seen++
+		sc.lastActive = time.Now()
+	}
+	if sc.err == nil && ctx.Err() == nil {
+		sc.err = err
+	}
+	if !taken {
+		sc.kept++
+		return &responseError{action: actionKeep}
+	}
+	if sc.taken++; sc.progress != nil {
+		sc.progress(sc.taken)
+	}
+	return nil
+}
+
+// copyTo publishes a visited message through a client, which may be another broker's.
+func (sc *scan) copyTo(ctx context.Context, to *Client, out *driver.Outgoing) (taken bool, err error) {
+	out.Headers = with(out.Headers, map[string]string{headerPass: sc.pass})
+	if size := out.Size(); size > to.caps.MaxSize {
+		return false, to.tooLarge(size)
+	}
+	err = to.publisher.publish(ctx, out)
+	return err == nil, err
+}
+
+// stored returns the message with the library's headers, unless it has been taken away.
+func (d *Delivery) stored() (_ driver.Message, ours bool) {
+	a := d.attempt
+	a.sub.mu.Lock()
+	defer a.sub.mu.Unlock()
+	if a.lease == nil {
+		return driver.Message{}, false
+	}
+	stored := a.lease.Message
+	stored.Body = d.Body
+	return stored, true
+}

@@ -1,0 +1,204 @@
+package mq
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/list"
+)
+
+// session is the life of one driver.Receiver. It is that receiver's Inbox, and
+// gathers the answers that go back to it.
+type session struct {
+	sub *subscription
+
+	calls    sync.Mutex // makes the receiver's calls one at a time; taken before the subscription's
+	receiver driver.Receiver
+	window   int // as the receiver was last told
+	sent     answers
+
+	// The rest is guarded by the subscription's mutex.
+	answers
+	deferrer    driver.Deferrer
+	connected   bool
+	leases      list.List[lease]
+	arrivals    uint64
+	frontier    map[driver.Source]uint64 // the latest arrival that has started, where that matters
+	withdrawals map[driver.Source]chan struct{}
+	closing     bool
+	closeBy     time.Time // when a session that closes to renew its leases stops waiting
+	failure     error
+}
+
+// answers wait for the next flush.
+type answers struct {
+	acks, releases, renewals []driver.Receipt
+	deferrals                []deferral
+}
+
+type deferral struct {
+	receipt driver.Receipt
+	until   time.Time
+}
+
+// Deliver implements driver.Inbox.
+func (se *session) Deliver(batch []driver.Delivery) {
+	s, now := se.sub, time.Now()
+	leases := make([]lease, len(batch))
+	for i := range batch {
+		leases[i].begin(se, &batch[i], now)
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if se.failure != nil {
+		return
+	}
+	for i := range leases {
+		l := &leases[i]
+		se.arrivals++
+		l.arrival = se.arrivals
+		se.leases.Push(&l.inSession, l)
+		s.admit(l, now)
+	}
+	s.rouse()
+}
+
+// Withdraw implements driver.Inbox.
+func (se *session) Withdraw(source driver.Source) <-chan struct{} {
+	s := se.sub
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	settled := se.withdrawals[source]
+	if settled == nil {
+		settled = make(chan struct{})
+		if se.withdrawals == nil {
+			se.withdrawals = map[driver.Source]chan struct{}{}
+		}
+		se.withdrawals[source] = settled
+	}
+	se.windDown()
+	return settled
+}
+
+// Lost implements driver.Inbox.
+func (se *session) Lost(source driver.Source) {
+	se.sub.mu.Lock()
+	defer se.sub.mu.Unlock()
+	se.lose(func(l *lease) bool { return l.Receipt.Source == source })
+	delete(se.frontier, source)
+}
+
+// Fail implements driver.Inbox.
+func (se *session) Fail(err error) {
+	se.sub.mu.Lock()
+	defer se.sub.mu.Unlock()
+	se.failure = cmp.Or(se.failure, err, errors.New("the driver gave no reason"))
+	se.lose(func(*lease) bool { return true })
+}
+
+// lose forgets leases that the broker has taken back.
+func (se *session) lose(matches func(*lease) bool) {
+	s := se.sub
+	for _, l := range slices.Collect(se.leases.All()) {
+		if matches(l) {
+			s.remember(l)
+			s.takeAway(l, ErrLeaseLost)
+		}
+	}
+	nudge(s.wake)
+}
+
+func (se *session) beginClosing() {
+	se.closing = true
+	se.windDown()
+}
+
+// windingDown reports whether anything waits for leases to end.
+func (se *session) windingDown() bool { return se.closing || len(se.withdrawals) > 0 }
+
+// leaving reports whether a source is being given up.
+func (se *session) leaving(source driver.Source) bool {
+	return se.closing || len(se.withdrawals) > 0 && se.withdrawals[source] != nil
+}
+
+// busy reports whether a matching source has an unsettled message or a running handler.
+func (se *session) busy(matches func(driver.Source) bool) bool {
+	for l := range se.leases.All() {
+		if matches(l.Receipt.Source) {
+			return true
+		}
+	}
+	if se.sub.patience.Err() != nil {
+		return false
+	}
+	for a := range se.sub.attempts.All() {
+		// One that has lost its message might never return, and must not hold up the rest.
+		if a.session == se && matches(a.source) && !errors.Is(a.cause, ErrLeaseLost) {
+			return true
+		}
+	}
+	return false
+}
+
+func (se *session) renew(l *lease) {
+	if se.sub.terms.lease > 0 {
+		se.renewals = append(se.renewals, l.Receipt)
+		nudge(se.sub.wake)
+	}
+}
+
+// flush passes on the answers gathered so far. It reports whether the session is
+// over, and if so whether by a failure.
+func (se *session) flush() (over bool, failure error) {
+	s := se.sub
+	se.calls.Lock()
+	defer se.calls.Unlock()
+
+	s.mu.Lock()
+	out := se.answers
+	se.answers, se.sent = answers{se.sent.acks[:0], se.sent.releases[:0], se.sent.renewals[:0], se.sent.deferrals[:0]}, out
+	window, failure := s.window(), se.failure
+	over = failure != nil || se.closing && !se.busy(func(driver.Source) bool { return true })
+	var withdrawn []chan struct{}
+	for source, settled := range se.withdrawals {
+		if over || !se.busy(func(other driver.Source) bool { return other == source }) {
+			withdrawn = append(withdrawn, settled)
+			delete(se.withdrawals, source)
+			delete(se.frontier, source)
+		}
+	}
+	s.mu.Unlock()
+
+	if failure == nil && se.receiver != nil {
+		se.send(window, out)
+	}
+	for _, settled := range withdrawn {
+		close(settled)
+	}
+	return over, failure
+}
+
+func (se *session) send(window int, out answers) {
+	// The window goes first, or what is released would come straight back.
+	if window != se.window {
+		se.window = window
+		se.receiver.SetWindow(window)
+	}
+	if extender, ok := se.receiver.(driver.Extender); ok && len(out.renewals) > 0 {
+		extender.Extend(out.renewals)
+	}
+	if len(out.acks) > 0 {
+		se.receiver.Ack(out.acks)
+	}
+	if len(out.releases) > 0 {
+		se.receiver.Release(out.releases)
+	}
+	for _, d := range out.deferrals {
+		se.deferrer.Defer(d.receipt, d.until)
+	}
+}
