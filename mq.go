@@ -145,3 +145,15 @@ const (
 	// TxRollback means that the local work did not commit and never will.
 	TxRollback
 )
+
+// String returns "unknown", "commit" or "rollback".
+func (s TxState) String() string {
+	switch s {
+	case TxCommit:
+		return "commit"
+	case TxRollback:
+		return "rollback"
+	default:
+		return "unknown"
+	}
+}
