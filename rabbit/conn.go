@@ -1,0 +1,192 @@
+package rabbit
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/redial"
+	"github.com/mq/mq/rabbit/internal/wire"
+)
+
+// pipeline lets the broker take in the next batches while it syncs one to disk.
+const pipeline = 8
+
+// conn has two connections, because an alarm stops the broker reading from any
+// that publishes, and consumers must go on acknowledging to end the alarm.
+type conn struct {
+	*settings
+	product, version string
+
+	control    *redial.Link[*wire.Conn] // declares and consumes
+	publishing *redial.Link[*outlet]
+	lastOutlet string       // the address that publishing dialled last
+	preferred  atomic.Int64 // the index of the address that answered last
+
+	life  context.Context
+	end   context.CancelFunc
+	mu    sync.Mutex // orders spawn and Close
+	tasks sync.WaitGroup
+}
+
+var (
+	_ driver.Inspector   = (*conn)(nil)
+	_ driver.Provisioner = (*conn)(nil)
+)
+
+func open(ctx context.Context, s *settings) (driver.Conn, error) {
+	c := &conn{settings: s}
+	c.life, c.end = context.WithCancel(context.Background())
+	c.publishing = redial.New(c.dialOutlet)
+	c.control = redial.New(func(ctx context.Context) (*wire.Conn, error) {
+		w, _, err := c.dial(ctx, "consuming")
+		return w, err
+	})
+	w, err := c.control.Get(ctx)
+	if err != nil {
+		_ = c.Close()
+		return nil, err
+	}
+	c.product, c.version = w.Server()
+	return c, nil
+}
+
+func (c *conn) Capabilities() driver.Capabilities {
+	return driver.Capabilities{
+		Broker:    c.product,
+		Version:   c.version,
+		MaxSize:   cmp.Or(c.maxSize, defaultMaxSize(c.version)),
+		Pipeline:  pipeline,
+		Ordering:  true,
+		MaxWindow: math.MaxUint16,
+		MaxHold:   c.consumerTimeout,
+	}
+}
+
+func (c *conn) Ping(ctx context.Context) error {
+	w, err := c.control.Get(ctx)
+	if err != nil {
+		return err
+	}
+	return classify(w.Do(ctx, func(ch *amqp.Channel) error { return ch.Qos(1, 0, false) }))
+}
+
+func (c *conn) Close() error {
+	c.mu.Lock()
+	c.end()
+	c.mu.Unlock()
+	err := errors.Join(c.publishing.Close(), c.control.Close())
+	c.tasks.Wait()
+	return err
+}
+
+// spawn starts a task that Close waits for, and returns a channel that is closed
+// when it is over. After Close it starts nothing.
+func (c *conn) spawn(task func()) <-chan struct{} {
+	done := make(chan struct{})
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.life.Err() != nil {
+		close(done)
+		return done
+	}
+	c.tasks.Go(func() {
+		defer close(done)
+		task()
+	})
+	return done
+}
+
+// dial tries each address once. It starts with the one that answered last, so
+// that a publish goes to the node that has certainly seen our declarations.
+func (c *conn) dial(ctx context.Context, role string) (w *wire.Conn, address string, err error) {
+	var failures []error
+	first := int(c.preferred.Load())
+	for i := range c.addresses {
+		index := (first + i) % len(c.addresses)
+		address = c.addresses[index]
+		if w, err = c.connect(ctx, address, role); err == nil {
+			c.preferred.Store(int64(index))
+			return w, address, nil
+		}
+		code, text := wire.Refusal(err)
+		if errors.Is(err, amqp.ErrSASL) || code == amqp.AccessRefused {
+			return nil, "", fmt.Errorf("%w: RabbitMQ at %s refused the %s: %w", driver.ErrDenied, address, c.credentials(), err)
+		}
+		if code == amqp.NotAllowed && !strings.Contains(text, "limit") {
+			return nil, "", fmt.Errorf("%w: RabbitMQ at %s refused the virtual host: %w", driver.ErrDenied, address, err)
+		}
+		failures = append(failures, fmt.Errorf("RabbitMQ at %s: %w", address, err))
+	}
+	return nil, "", fmt.Errorf("%w: %w", driver.ErrUnavailable, errors.Join(failures...))
+}
+
+func (c *conn) credentials() string {
+	if c.external {
+		return "client certificate (SASL EXTERNAL)"
+	}
+	return "user name or password"
+}
+
+func (c *conn) connect(ctx context.Context, address, role string) (*wire.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, c.DialTimeout)
+	defer cancel()
+	socket, err := c.Dial(ctx, "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	stream := socket
+	if c.TLS != nil {
+		if stream, err = c.Handshake(ctx, socket, address); err != nil {
+			return nil, err
+		}
+	}
+	return wire.Open(ctx, socket, stream, wire.Options{
+		Login: c.login(), Vhost: c.vhost, Name: c.name + " (mq, " + role + ")",
+		Heartbeat: c.Heartbeat, Timeout: c.WriteTimeout,
+		OnAlarm: func(blocked bool, reason string) {
+			if blocked {
+				c.Logger.Warn("mq: RabbitMQ has blocked publishing", "address", address, "reason", reason)
+			} else {
+				c.Logger.Info("mq: RabbitMQ has unblocked publishing", "address", address)
+			}
+		},
+	})
+}
+
+// classify says what the failure of a request means, if nothing has yet.
+func classify(err error) error {
+	for _, known := range []error{nil, driver.ErrInvalid, driver.ErrDenied, driver.ErrUnavailable, driver.ErrClosed} {
+		if errors.Is(err, known) {
+			return err
+		}
+	}
+	switch code, _ := wire.Refusal(err); code {
+	case amqp.AccessRefused:
+		return fmt.Errorf("%w: %w", driver.ErrDenied, err)
+	case amqp.PreconditionFailed:
+		return fmt.Errorf("%w: %w", driver.ErrInvalid, err)
+	default:
+		return fmt.Errorf("%w: %w", driver.ErrUnavailable, err)
+	}
+}
+
+func refused(err error, code int) bool {
+	got, _ := wire.Refusal(err)
+	return got == code
+}
+
+// missing tells something that does not exist from a queue whose node is down,
+// which has the same code.
+func missing(err error) bool {
+	code, text := wire.Refusal(err)
+	return code == amqp.NotFound && strings.HasPrefix(text, "NOT_FOUND - no ")
+}

@@ -1,0 +1,194 @@
+package rabbit
+
+import (
+	"context"
+	"math"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/rabbit/internal/header"
+	"github.com/mq/mq/rabbit/internal/wire"
+)
+
+// ackPatience is how long finished deliveries wait for an earlier one, in the
+// hope of sharing its acknowledgement.
+const ackPatience = time.Millisecond
+
+// feed is one consuming channel, and so one [driver.Source].
+type feed struct {
+	*wire.Consumer
+	source    driver.Source
+	inbox     driver.Inbox
+	exchange  string // whose routing keys are passed on, if any
+	consumers int    // how many it has had
+
+	settling    sync.Mutex // keeps settlements in order; taken before mu
+	settlements []wire.Settlement
+	unsynced    int // settlements since the queue last answered
+	late        *time.Timer
+	lateArmed   bool
+
+	mu sync.Mutex
+	ledger
+	arrived []driver.Delivery // not yet passed on; they are the last of the ledger
+	burst   time.Time         // when they began to arrive
+	gate    int               // the most that mq may hold
+	muted   bool
+}
+
+func (m *member) newFeed(ctx context.Context, source driver.Source, gate int) (f *feed, err error) {
+	f = &feed{source: source, inbox: m.inbox, exchange: m.client.theirExchange, gate: gate}
+	f.late = time.AfterFunc(math.MaxInt64, f.acknowledgeAll)
+	f.late.Stop()
+	f.Consumer, err = m.wire.NewConsumer(ctx, f)
+	return f, err
+}
+
+// nextName returns a name for another consumer on the channel.
+func (f *feed) nextName() string {
+	f.consumers++
+	return "mq-" + strconv.Itoa(f.consumers)
+}
+
+// Deliver implements [wire.Handler].
+func (f *feed) Deliver(in *wire.Delivery) {
+	d := driver.Delivery{Receipt: driver.Receipt{Source: f.source, Tag: in.Tag}}
+	header.Decode(in, &d)
+	if f.exchange != "" && in.Exchange == f.exchange {
+		header.SetRoutingKey(&d.Message, in.Key)
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.burst.IsZero() {
+		f.burst = time.Now()
+	}
+	f.loans = append(f.loans, loan{tag: in.Tag, consumer: in.Consumer, since: f.burst})
+	f.arrived = append(f.arrived, d)
+}
+
+// Flush implements [wire.Handler].
+func (f *feed) Flush() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.burst = time.Time{}
+	f.passOn()
+}
+
+func (f *feed) passOn() {
+	held := len(f.loans) - f.finished - len(f.arrived)
+	count := min(len(f.arrived), f.gate-held)
+	if count <= 0 || f.muted {
+		return
+	}
+	f.inbox.Deliver(f.arrived[:count])
+	clear(f.arrived[:count])
+	if count == len(f.arrived) {
+		f.arrived = f.arrived[:0]
+	} else {
+		f.arrived = f.arrived[count:]
+	}
+}
+
+func (f *feed) setGate(n int) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.gate = n
+	f.passOn()
+}
+
+// mute ends deliveries to mq for good.
+func (f *feed) mute() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.muted = true
+}
+
+// settle acknowledges some deliveries and hands others back.
+func (f *feed) settle(acks, releases []driver.Receipt) {
+	f.settling.Lock()
+	defer f.settling.Unlock()
+	f.mu.Lock()
+	out := f.settlements[:0]
+	for _, r := range releases {
+		if r.Source == f.source {
+			out = f.release(out, r.Tag)
+		}
+	}
+	for _, r := range acks {
+		if r.Source == f.source {
+			f.finish(r.Tag)
+		}
+	}
+	out = f.acknowledge(out, false)
+	if waiting := f.finished > 0; waiting && !f.lateArmed {
+		f.late.Reset(ackPatience)
+	} else if !waiting && f.lateArmed {
+		f.late.Stop()
+	}
+	f.lateArmed = f.finished > 0
+	f.passOn()
+	f.mu.Unlock()
+	f.send(out)
+}
+
+func (f *feed) acknowledgeAll() {
+	f.settling.Lock()
+	defer f.settling.Unlock()
+	f.late.Stop()
+	f.lateArmed = false
+	f.mu.Lock()
+	out := f.acknowledge(f.settlements[:0], true)
+	f.mu.Unlock()
+	f.send(out)
+}
+
+func (f *feed) send(out []wire.Settlement) {
+	f.settlements, f.unsynced = out, f.unsynced+len(out)
+	f.Settle(out...)
+}
+
+// cancel ends a consumer. The broker answers only when the queue has.
+func (f *feed) cancel(ctx context.Context, name string) error {
+	f.settling.Lock()
+	covered := f.unsynced
+	f.settling.Unlock()
+	if err := f.Cancel(ctx, name); err != nil {
+		return err
+	}
+	f.settling.Lock()
+	defer f.settling.Unlock()
+	f.unsynced -= covered
+	return nil
+}
+
+// sync makes sure that closing the channel loses no acknowledgement. A channel
+// with 32 commands pending at a quorum queue holds further ones back, and drops
+// them if it closes; starting and ending a consumer outlasts those commands.
+func (f *feed) sync(ctx context.Context, queue string) error {
+	const surelySent = 16
+	f.settling.Lock()
+	unsynced := f.unsynced
+	f.settling.Unlock()
+	if unsynced <= surelySent {
+		return f.Err()
+	}
+	name := f.nextName()
+	if err := f.Consume(ctx, queue, name, 1); err != nil {
+		return err
+	}
+	return f.cancel(ctx, name)
+}
+
+// pause waits for d, unless ctx or the channel ends first.
+func (f *feed) pause(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-f.Done():
+		return f.Err()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

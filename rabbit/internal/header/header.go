@@ -1,0 +1,181 @@
+// Package header converts between mq's messages and AMQP's properties.
+//
+// Messages wait in brokers across upgrades. A release that changes the meaning
+// of anything here must also write a higher mq-version.
+package header
+
+import (
+	"fmt"
+	"math"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/rabbit/internal/wire"
+)
+
+// The adapter's own headers.
+const (
+	version  = "mq-version" // absent for the first
+	sentAt   = "mq-time"    // microseconds since 1970
+	dueAt    = "mq-due"     // likewise
+	attempts = "mq-attempts"
+	key      = "mq-key"
+	verbatim = "mq-headers" // a table of the headers that could not travel as they are
+)
+
+// The headers that travel as AMQP properties.
+const (
+	contentType     = "content-type"
+	contentEncoding = "content-encoding"
+	correlationID   = "correlation-id"
+	replyTo         = "reply-to"
+	appID           = "app-id"
+)
+
+const (
+	deliveryCount = "x-delivery-count"
+
+	// directReply as a reply-to makes the broker look for a consumer of ours.
+	directReply = "amq.rabbitmq.reply-to"
+
+	// latestSecond is in the year 5138. Larger timestamps are from JavaScript's
+	// Date.now() and the like, in milliseconds.
+	latestSecond = 1e11
+)
+
+func isOurs(name string) bool {
+	switch name {
+	case version, sentAt, dueAt, attempts, key, verbatim:
+		return true
+	}
+	return false
+}
+
+// isBrokers reports whether RabbitMQ writes a header of this name.
+func isBrokers(name string) bool {
+	switch name {
+	case "x-death", deliveryCount, "x-acquired-count", "timestamp_in_ms", "x-routed-by",
+		"x-first-death-exchange", "x-first-death-queue", "x-first-death-reason",
+		"x-last-death-exchange", "x-last-death-queue", "x-last-death-reason":
+		return true
+	}
+	return false
+}
+
+// routes reports whether RabbitMQ takes a header of this name for further routing keys.
+func routes(name string) bool { return name == "CC" || name == "BCC" }
+
+func property(p *wire.Properties, name string) *string {
+	switch name {
+	case contentType:
+		return &p.ContentType
+	case contentEncoding:
+		return &p.ContentEncoding
+	case correlationID:
+		return &p.CorrelationID
+	case replyTo:
+		return &p.ReplyTo
+	case appID:
+		return &p.AppID
+	}
+	return nil
+}
+
+// Encode returns the properties that carry all of m but its body.
+func Encode(m *driver.Message) (wire.Properties, error) {
+	p := wire.Properties{MessageID: m.ID, Type: m.Tag}
+	table, aside := make([]byte, 0, 256), []byte(nil)
+	if !m.Timestamp.IsZero() {
+		table = wire.AppendInt(table, sentAt, m.Timestamp.UnixMicro())
+	}
+	if !m.DueAt.IsZero() {
+		table = wire.AppendInt(table, dueAt, m.DueAt.Add(time.Microsecond-1).UnixMicro())
+	}
+	if m.Attempts != 0 {
+		table = wire.AppendInt(table, attempts, int64(m.Attempts))
+	}
+	if m.Key != "" {
+		table = wire.AppendField(table, key, wire.String, m.Key)
+	}
+	for name, value := range m.Headers {
+		switch field := property(&p, name); {
+		case len(name) > math.MaxUint8:
+			return p, fmt.Errorf("%w: a header's name has %d bytes; the limit is %d", driver.ErrTooLarge, len(name), math.MaxUint8)
+		case isOurs(name), isBrokers(name), routes(name), !utf8.ValidString(value):
+			aside = wire.AppendField(aside, name, wire.Bytes, value)
+		case field != nil && value != "" && len(value) <= math.MaxUint8 && value != directReply:
+			*field = value
+		default:
+			table = wire.AppendField(table, name, wire.String, value)
+		}
+	}
+	if aside != nil {
+		table = wire.AppendField(table, verbatim, wire.Nested, string(aside))
+	}
+	p.Headers = wire.Table(table)
+	return p, nil
+}
+
+// Decode fills in all of out but its receipt, from a message of any client.
+func Decode(in *wire.Delivery, out *driver.Delivery) {
+	out.ID, out.Tag, out.Body = valid(in.MessageID), valid(in.Type), in.Body
+	if stamp := in.Timestamp; stamp > latestSecond && stamp/1000 <= latestSecond {
+		out.Timestamp = time.UnixMilli(stamp)
+	} else if stamp > 0 && stamp <= latestSecond {
+		out.Timestamp = time.Unix(stamp, 0)
+	}
+	var aside wire.Table
+	for name, field := range in.Headers.All() {
+		number, isNumber := field.Int()
+		switch {
+		case name == sentAt && isNumber:
+			out.Timestamp = time.UnixMicro(number)
+		case name == dueAt && isNumber:
+			out.DueAt = time.UnixMicro(number)
+		case name == attempts:
+			out.Attempts = count(number)
+		case name == key:
+			out.Key = text(field)
+		case name == verbatim && field.Kind == wire.Nested:
+			aside = wire.Table(field.Data)
+		case name == version && number > 1:
+			out.Unreadable = fmt.Errorf("the message has format %d, and this release reads format 1", number)
+		case name == deliveryCount && in.Redelivered: // otherwise a publisher copied it
+			out.Redeliveries = count(number)
+		case !isOurs(name) && !isBrokers(name):
+			set(&out.Message, valid(name), text(field))
+		}
+	}
+	for _, name := range [...]string{contentType, contentEncoding, correlationID, replyTo, appID} {
+		if value := *property(&in.Properties, name); value != "" {
+			set(&out.Message, name, textOrBase64(value))
+		}
+	}
+	for name, field := range aside.All() {
+		if field.Kind == wire.Bytes {
+			set(&out.Message, valid(name), field.Data)
+		}
+	}
+}
+
+// SetRoutingKey tells a handler under which key an existing exchange routed m.
+func SetRoutingKey(m *driver.Message, key string) { set(m, "routing-key", textOrBase64(key)) }
+
+func set(m *driver.Message, name, value string) {
+	if m.Headers == nil {
+		m.Headers = map[string]string{}
+	}
+	m.Headers[name] = value
+}
+
+func count(n int64) int { return int(min(max(n, 0), math.MaxInt32-1)) }
+
+// valid never lengthens s, which must still fit in 255 bytes.
+func valid(s string) string {
+	if utf8.ValidString(s) {
+		return s
+	}
+	return strings.ToValidUTF8(s, "?")
+}

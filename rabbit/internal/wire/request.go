@@ -1,0 +1,109 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+)
+
+const (
+	// maxRequests keeps a burst of declarations far below the broker's limit on channels.
+	maxRequests     = 16
+	maxIdleChannels = 4
+)
+
+// Do makes a request on a channel that nothing else is using, since a refusal closes it.
+func (c *Conn) Do(ctx context.Context, request func(*amqp.Channel) error) error {
+	_, err := ask(ctx, c, func(ch *amqp.Channel) (struct{}, error) { return struct{}{}, request(ch) })
+	return err
+}
+
+// Inspect counts a queue's ready messages and its consumers.
+func (c *Conn) Inspect(ctx context.Context, queue string) (amqp.Queue, error) {
+	return ask(ctx, c, func(ch *amqp.Channel) (amqp.Queue, error) {
+		return ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+	})
+}
+
+// Refusal returns the code and text with which the broker refused something,
+// or 0 if err is anything else.
+func Refusal(err error) (code int, text string) {
+	if refusal, ok := errors.AsType[*amqp.Error](err); ok && refusal.Server {
+		return refusal.Code, refusal.Reason
+	}
+	return 0, ""
+}
+
+func ask[T any](ctx context.Context, c *Conn, request func(*amqp.Channel) (T, error)) (none T, err error) {
+	select {
+	case c.turns <- struct{}{}:
+		defer func() { <-c.turns }()
+	case <-ctx.Done():
+		return none, ctx.Err()
+	}
+	return await(ctx, c, func() (none T, err error) {
+		var ch *amqp.Channel
+		select {
+		case ch = <-c.idle:
+		default:
+			if ch, _, err = c.openChannel(); err != nil {
+				return none, err
+			}
+		}
+		reply, err := request(ch)
+		if err != nil {
+			_ = ch.Close()
+			return none, err
+		}
+		select {
+		case c.idle <- ch:
+		default:
+			_ = ch.Close()
+		}
+		return reply, nil
+	}, func(T) {})
+}
+
+// await gives amqp091's blocking calls a context and a timeout. A reply that
+// comes too late goes to discard.
+func await[T any](ctx context.Context, c *Conn, request func() (T, error), discard func(T)) (none T, err error) {
+	type result struct {
+		reply T
+		err   error
+	}
+	results, gone := make(chan result), make(chan struct{})
+	defer close(gone)
+	err = c.spawn(func() {
+		reply, err := request()
+		select {
+		case results <- result{reply, err}:
+		case <-gone:
+			if err == nil {
+				discard(reply)
+			}
+		}
+	})
+	if err != nil {
+		return none, err
+	}
+	select {
+	case r := <-results:
+		if r.err != nil && c.Broken() {
+			return none, c.Err()
+		}
+		return r.reply, r.err
+	case <-time.After(c.options.Timeout):
+		return none, ErrTimeout
+	case <-ctx.Done():
+		return none, ctx.Err()
+	}
+}
+
+func (c *Conn) openChannel() (ch *amqp.Channel, number uint16, err error) {
+	c.opening.Lock()
+	defer c.opening.Unlock()
+	ch, err = c.client.Channel()
+	return ch, uint16(c.lastOpened.Load()), err
+}

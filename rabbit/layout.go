@@ -1,0 +1,263 @@
+package rabbit
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"math"
+	"strings"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/rabbit/internal/ladder"
+)
+
+// Messages wait in brokers under these names, so they must never change. No
+// topic or group has a "/" or a ":" in its name.
+const (
+	ownPrefix = "mq/"
+	strays    = "mq/strays"
+	// ladderName is the exchange at which delayed messages enter. A ladder with
+	// other rungs or arguments needs another number.
+	ladderName = "mq/delay1"
+	dueName    = ladderName + "/due"
+
+	quorum = "quorum"
+)
+
+// layout says what a broker must have for each topic and group.
+type layout struct {
+	queueType       string
+	consumerTimeout time.Duration
+
+	// What belongs to others.
+	theirQueues   map[string]string // by topic
+	theirExchange string
+	patterns      map[string][]string // by topic
+}
+
+func parseLayout(cfg driver.Config) (l layout, err error) {
+	l = layout{
+		consumerTimeout: cmp.Or(cfg.MessageTimeout, defaultConsumerTimeout),
+		theirQueues:     map[string]string{},
+		theirExchange:   strings.TrimSpace(cfg.Params.Text("exchange")),
+	}
+	if l.queueType, err = cfg.Params.Choice("queue_type", quorum, "classic"); err != nil {
+		return l, err
+	}
+	queues, err := parseByTopic(cfg.Params, "queues")
+	if err != nil {
+		return l, err
+	}
+	for topic, names := range queues {
+		if l.theirQueues[topic] = names[0]; len(names) > 1 {
+			return l, fmt.Errorf("%w: URL key queues lists a topic twice", driver.ErrInvalid)
+		}
+	}
+	if l.patterns, err = parseByTopic(cfg.Params, "bindings"); err != nil {
+		return l, err
+	}
+	if _, given := cfg.Params["exchange"]; (given || len(l.patterns) > 0) && (l.theirExchange == "" || len(l.theirExchange) > math.MaxUint8) {
+		return l, fmt.Errorf("%w: URL key exchange must name an exchange in 1 to %d bytes; bindings needs it too", driver.ErrInvalid, math.MaxUint8)
+	}
+	return l, nil
+}
+
+// parseByTopic reads "topic:value,topic:value". A topic alone is its own value.
+func parseByTopic(params driver.Params, key string) (map[string][]string, error) {
+	values := map[string][]string{}
+	for entry := range strings.SplitSeq(params.Text(key), ",") {
+		if entry = strings.TrimSpace(entry); entry == "" {
+			continue
+		}
+		topic, value, paired := strings.Cut(entry, ":")
+		if topic, value = strings.TrimSpace(topic), strings.TrimSpace(value); !paired {
+			value = topic
+		}
+		if driver.CheckName("topic", topic) != nil || value == "" || len(value) > math.MaxUint8 {
+			return nil, fmt.Errorf("%w: URL key %s must list TOPIC or TOPIC:NAME, where a topic has up to %d of A-Z a-z 0-9 . _ - and a name up to %d bytes",
+				driver.ErrInvalid, key, driver.MaxNameLength, math.MaxUint8)
+		}
+		values[topic] = append(values[topic], value)
+	}
+	return values, nil
+}
+
+// place is where messages for an address are sent, and what that takes.
+type place struct {
+	name          string // unique, and the stem of what is made for it
+	exchange, key string
+	queue         string // of a group
+	theirs        bool   // the exchange or queue that is published to belongs to others
+	needs         []resource
+	bindings      []string // the keys that bind a queue to the topic's exchange
+}
+
+// place returns a topic's place, or a group's.
+func (l *layout) place(to driver.Address) place {
+	topic := l.topic(to.Topic)
+	if to.Group == "" || topic.queue != "" {
+		return topic
+	}
+	name := topic.name + ":" + to.Group
+	args := amqp.Table{}
+	if l.consumerTimeout > defaultConsumerTimeout {
+		args["x-consumer-timeout"] = l.consumerTimeout.Milliseconds()
+	}
+	own := []resource{l.queue(name, args), dueExchange(), binding{from: dueName, to: name, key: arrivalsAt(name)}}
+	return place{name: name, key: name, queue: name, needs: append(append(topic.needs, own...), topic.bind(name)...)}
+}
+
+func (l *layout) topic(topic string) place {
+	if name, ok := l.theirQueues[topic]; ok {
+		return place{
+			name: "mq/queue/" + plain(name), key: name, queue: name, theirs: true,
+			needs: []resource{queue{name: name, theirs: true}},
+		}
+	}
+	if l.theirExchange != "" && driver.KindOf(topic) == "" {
+		p := place{
+			name: "mq/exchange/" + plain(l.theirExchange) + "/" + topic, exchange: l.theirExchange, key: topic, theirs: true,
+			needs: []resource{exchange{name: l.theirExchange, theirs: true}}, bindings: l.patterns[topic],
+		}
+		if p.bindings == nil {
+			p.bindings = []string{topic}
+		}
+		return p
+	}
+	name := topic
+	if strings.HasPrefix(name, "amq.") { // the broker's own
+		name = "mq/topic/" + name
+	}
+	return place{name: name, exchange: name, bindings: []string{""}, needs: []resource{
+		exchange{name: name, kind: amqp.ExchangeFanout, alternate: backlogName(name)},
+		dueExchange(),
+		binding{from: dueName, to: name, key: arrivalsAt(name), toExchange: true},
+	}}
+}
+
+// bind returns what makes a queue receive the topic at p.
+func (p place) bind(queue string) (bindings []resource) {
+	for _, key := range p.bindings {
+		bindings = append(bindings, binding{from: p.exchange, to: queue, key: key})
+	}
+	return bindings
+}
+
+// plain returns a foreign name if it is spelt like ours, and otherwise its hash.
+func plain(name string) string {
+	if driver.CheckName("", name) == nil {
+		return name
+	}
+	sum := sha256.Sum256([]byte(name))
+	return "=" + hex.EncodeToString(sum[:10])
+}
+
+// queue returns a durable queue of ours that drops nothing.
+func (l *layout) queue(name string, args amqp.Table) queue {
+	args["x-queue-type"], args["x-overflow"] = l.queueType, "reject-publish"
+	if l.queueType == quorum {
+		// 4.x drops a message after 20 deliveries unless told otherwise, and 3.x takes -1 literally.
+		args["x-delivery-limit"] = int32(math.MaxInt32)
+	}
+	return queue{name: name, args: args, adaptable: true}
+}
+
+func backlogName(topic string) string { return "mq/backlog/" + topic }
+
+// backlog returns what keeps a topic's messages while nothing is bound to it.
+// Its single active consumer lets only one group take them.
+func (l *layout) backlog(topic string) (name string, needs []resource) {
+	p := l.topic(topic)
+	if p.theirs {
+		return "", nil
+	}
+	name = backlogName(p.name)
+	return name, []resource{
+		exchange{name: name, kind: amqp.ExchangeFanout, alternate: strays, internal: true},
+		l.queue(name, amqp.Table{"x-single-active-consumer": true}),
+		binding{from: name, to: name},
+	}
+}
+
+// modeMarker returns an exchange that routes nothing. Its type records the
+// group's mode, so the broker refuses the other one; it goes with the queue.
+func modeMarker(group string, mode driver.Mode) (exchange, binding) {
+	marker := exchange{name: "mq/mode/" + group, kind: amqp.ExchangeFanout, internal: true, autoDelete: true}
+	if mode == driver.Ordered {
+		marker.kind = amqp.ExchangeDirect
+	}
+	return marker, binding{from: marker.name, to: group}
+}
+
+// batonQueue returns the queue whose active consumer has an ordered group's turn.
+func (l *layout) batonQueue(group string) queue {
+	return l.queue("mq/baton/"+group, amqp.Table{"x-single-active-consumer": true})
+}
+
+func privatePrefix(topic place) string { return "mq/private/" + topic.name + "/" }
+
+func dueExchange() exchange {
+	return exchange{name: dueName, kind: amqp.ExchangeTopic, alternate: strays, internal: true}
+}
+
+func arrivalsAt(name string) string { return ladder.PatternFor(ladder.Word(name)) }
+
+// levelName names the exchange that sends messages to a level's rungs. Those
+// with no business there fall through to the next, and at last are due.
+func levelName(level ladder.Level) string {
+	if level == ladder.Levels {
+		return dueName
+	}
+	return ladderName + "/" + level.String()
+}
+
+// ladderFrame returns all of the ladder but its rungs. Every way out of it ends
+// in a queue, because 32 unroutable messages stop a rung for everybody.
+func ladderFrame() []resource {
+	// The pattern lets only delayed messages stray. Others are returned to their publisher.
+	frame := []resource{
+		exchange{name: strays, kind: amqp.ExchangeTopic, internal: true},
+		(&layout{queueType: quorum}).queue(strays, amqp.Table{}),
+		binding{from: strays, to: strays, key: ladder.PatternFor("*")},
+		dueExchange(),
+		exchange{name: ladderName, kind: amqp.ExchangeTopic},
+	}
+	for level := ladder.Level(1); level < ladder.Levels; level++ {
+		frame = append(frame, exchange{name: levelName(level), kind: amqp.ExchangeTopic, alternate: levelName(level + 1), internal: true})
+	}
+	return frame
+}
+
+func rung(r ladder.Rung) []resource {
+	name := ladderName + "/" + r.String()
+	needs := []resource{waitingRoom(name, r.TTL(), levelName(r.Level+1))}
+	if r.Level > 0 {
+		needs = append(needs, binding{from: levelName(r.Level), to: name, key: r.Pattern()})
+	}
+	return append(needs, binding{from: ladderName, to: name, key: r.FirstPattern()})
+}
+
+// relay returns what takes a due message to another's exchange or queue under
+// the routing key that they expect. If they refuse it, only the relay waits.
+func (p place) relay() []resource {
+	if !p.theirs {
+		return nil
+	}
+	q := waitingRoom(p.name, 0, p.exchange)
+	q.args["x-dead-letter-routing-key"] = p.key
+	return []resource{q, binding{from: dueName, to: p.name, key: arrivalsAt(p.name)}}
+}
+
+func waitingRoom(name string, ttl time.Duration, exit string) queue {
+	return queue{name: name, args: amqp.Table{
+		"x-queue-type":           quorum,
+		"x-message-ttl":          ttl.Milliseconds(),
+		"x-dead-letter-exchange": exit,
+		"x-dead-letter-strategy": "at-least-once",
+		"x-overflow":             "reject-publish", // at-least-once needs it
+	}}
+}

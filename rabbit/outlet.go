@@ -1,0 +1,278 @@
+package rabbit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/rabbit/internal/ladder"
+	"github.com/mq/mq/rabbit/internal/wire"
+)
+
+const (
+	// safeSize is a body that every broker takes.
+	safeSize = 1 << 10
+
+	// recheckDelayed is how often the way out of the ladder is declared again.
+	// No return tells a publisher that it has been deleted.
+	recheckDelayed = 30 * time.Second
+
+	// electionTime is how long after a failover a queue may still lack a leader.
+	electionTime = 5 * time.Second
+)
+
+// outlet is the publishing connection, with what it has learnt of the broker.
+type outlet struct {
+	*wire.Conn
+	client       *conn
+	electionEnds time.Time
+	known        atomic.Pointer[knowledge]
+
+	mu    sync.Mutex
+	main  *wire.Publisher
+	spare []*wire.Publisher
+}
+
+// knowledge is replaced as a whole when any of it proves wrong.
+type knowledge struct {
+	largest atomic.Int64 // body that was confirmed
+
+	mu     sync.Mutex
+	routes map[destination]*route
+	rungs  map[ladder.Rung]*declaration
+}
+
+type destination struct {
+	driver.Address
+	delayed bool
+}
+
+// route is the way to a destination.
+type route struct {
+	place
+	*declaration
+	word    string      // names the destination in the ladder
+	expires time.Time   // zero for never
+	proven  atomic.Bool // a message has gone this way without closing its channel
+}
+
+// declaration is one try at declaring resources. err is set before done is closed.
+type declaration struct {
+	done <-chan struct{}
+	err  error
+}
+
+func (c *conn) dialOutlet(ctx context.Context) (*outlet, error) {
+	w, address, err := c.dial(ctx, "publishing")
+	if err != nil {
+		return nil, err
+	}
+	o := &outlet{Conn: w, client: c}
+	o.forget()
+	if c.lastOutlet != "" {
+		c.Logger.Info("mq: reconnected", "to", "RabbitMQ at "+address+" for publishing")
+		if address != c.lastOutlet {
+			o.electionEnds = time.Now().Add(electionTime)
+		}
+	}
+	c.lastOutlet = address
+	return o, nil
+}
+
+// outlet refuses to add to what an alarm is holding up, so that the caller
+// knows that its messages were not stored.
+func (c *conn) outlet(ctx context.Context) (*outlet, error) {
+	o, err := c.publishing.Get(ctx)
+	if err == nil {
+		err = o.Alarm()
+	}
+	return o, classify(err)
+}
+
+func (o *outlet) forget() {
+	o.known.Store(&knowledge{routes: map[destination]*route{}, rungs: map[ladder.Rung]*declaration{}})
+}
+
+// route returns the way to a destination, which may still be being declared.
+func (o *outlet) route(k *knowledge, to destination) *route {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	previous := k.routes[to]
+	if previous != nil && !previous.failed() && (previous.expires.IsZero() || time.Now().Before(previous.expires)) {
+		return previous
+	}
+	r := &route{place: o.client.place(to.Address)}
+	r.word = ladder.Word(r.name)
+	if to.Group == "" {
+		_, backlog := o.client.backlog(to.Topic)
+		r.needs = append(backlog, r.needs...)
+	}
+	if to.delayed {
+		r.needs, r.expires = slices.Concat(ladderFrame(), r.needs, r.relay()), time.Now().Add(recheckDelayed)
+	}
+	r.declaration = o.declare(nil, r.needs)
+	k.routes[to] = r
+	return r
+}
+
+// rungs returns the declarations of the rungs of a path that are not known to be there.
+func (o *outlet) rungs(k *knowledge, path ladder.Path, way *route) (pending []*declaration) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for r := range path.Hops {
+		d := k.rungs[r]
+		if d == nil || d.failed() {
+			d = o.declare(way.declaration, rung(r))
+			k.rungs[r] = d
+		}
+		if !isClosed(d.done) || d.err != nil {
+			pending = append(pending, d)
+		}
+	}
+	return pending
+}
+
+func (k *knowledge) has(path ladder.Path) bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for r := range path.Hops {
+		if d := k.rungs[r]; d == nil || !isClosed(d.done) || d.err != nil {
+			return false
+		}
+	}
+	return true
+}
+
+// declare works in the background, so that a batch waits once for all that it
+// needs. It uses the other connection, which no alarm blocks.
+func (o *outlet) declare(after *declaration, needs []resource) *declaration {
+	c := o.client
+	d := &declaration{err: fmt.Errorf("%w: connection", driver.ErrClosed)}
+	d.done = c.spawn(func() {
+		if after != nil {
+			<-after.done // its failure is not this one's, which other destinations share
+		}
+		w, err := c.control.Get(c.life)
+		if err == nil {
+			_, err = ensure(c.life, w, needs...)
+		}
+		d.err = classify(err)
+	})
+	return d
+}
+
+func (d *declaration) failed() bool { return isClosed(d.done) && d.err != nil }
+
+func (d *declaration) wait(ctx context.Context) error {
+	if isClosed(d.done) {
+		return d.err
+	}
+	select {
+	case <-d.done:
+		return d.err
+	case <-ctx.Done():
+		return classify(ctx.Err())
+	}
+}
+
+// publish sends messages on the channel that all batches share.
+func (o *outlet) publish(messages []wire.Publication) {
+	if len(messages) == 0 {
+		return
+	}
+	var err error
+	o.mu.Lock()
+	if o.main == nil || o.main.Err() != nil {
+		o.main, err = o.renew(o.main)
+	}
+	p := o.main
+	o.mu.Unlock()
+	publishOn(p, err, messages)
+}
+
+// publishApart sends messages on a channel of their own, whose closing harms no others.
+func (o *outlet) publishApart(messages []wire.Publication) {
+	var p *wire.Publisher
+	var err error
+	o.mu.Lock()
+	if last := len(o.spare) - 1; last >= 0 {
+		p, o.spare = o.spare[last], o.spare[:last]
+	}
+	o.mu.Unlock()
+	if p == nil || p.Err() != nil {
+		p, err = o.renew(p)
+	}
+	publishOn(p, err, messages)
+	if err == nil {
+		o.mu.Lock()
+		o.spare = append(o.spare, p)
+		o.mu.Unlock()
+	}
+}
+
+func (o *outlet) renew(ended *wire.Publisher) (*wire.Publisher, error) {
+	if ended != nil {
+		ended.Close()
+	}
+	p, err := o.NewPublisher(o.client.life)
+	if errors.Is(err, wire.ErrTimeout) && o.Alarm() == nil {
+		_ = o.Close()
+	}
+	return p, err
+}
+
+func publishOn(p *wire.Publisher, err error, messages []wire.Publication) {
+	if err == nil {
+		p.Publish(messages)
+		return
+	}
+	for i := range messages {
+		messages[i].Err = fmt.Errorf("%w: %w", wire.ErrNotSent, err)
+	}
+}
+
+// forward puts messages, as they are, in a queue that exists. They go on their
+// way even if ctx ends first.
+func (c *conn) forward(ctx context.Context, queue string, messages ...wire.Message) error {
+	o, err := c.outlet(ctx)
+	if err != nil {
+		return err
+	}
+	publications := make([]wire.Publication, len(messages))
+	for i, m := range messages {
+		m.Exchange, m.Key = "", queue
+		publications[i] = wire.Publication{Message: m, Err: wire.ErrNotSent}
+	}
+	if err := waitFor(ctx, c.spawn(func() { o.publishApart(publications) })); err != nil {
+		return err
+	}
+	for i := range publications {
+		if err := publications[i].Err; err != nil {
+			return classify(err)
+		}
+	}
+	return nil
+}
+
+func waitFor(ctx context.Context, done <-chan struct{}) error {
+	select {
+	case <-done:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func isClosed(done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	default:
+		return false
+	}
+}

@@ -1,0 +1,200 @@
+package rabbit
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/rabbit/internal/header"
+	"github.com/mq/mq/rabbit/internal/ladder"
+	"github.com/mq/mq/rabbit/internal/wire"
+)
+
+// shipment is one batch on its way.
+type shipment struct {
+	*outlet
+	knowledge *knowledge
+	parcels   []parcel
+	wire      []wire.Publication // for the parcels that are being sent, in step with them
+}
+
+type parcel struct {
+	*driver.Outgoing
+	route *route
+	path  ladder.Path
+	rungs []*declaration // those of path that it must wait for
+}
+
+var shipments = sync.Pool{New: func() any { return new(shipment) }}
+
+func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
+	o, err := c.outlet(ctx)
+	if err != nil {
+		for _, m := range batch {
+			m.Err = err
+		}
+		return
+	}
+	stop := context.AfterFunc(ctx, func() { _ = o.Close() })
+	defer stop()
+
+	s, _ := shipments.Get().(*shipment)
+	s.outlet, s.knowledge = o, o.known.Load()
+	s.plan(batch)
+	s.awaitDeclarations(ctx)
+	s.send()
+	clear(s.parcels)
+	*s = shipment{parcels: s.parcels[:0], wire: s.wire}
+	shipments.Put(s)
+}
+
+// plan finds each message's way, and starts declaring what is missing of it.
+func (s *shipment) plan(batch []*driver.Outgoing) {
+	var last destination
+	var way *route
+	for _, m := range batch {
+		p := parcel{Outgoing: m}
+		if !m.DueAt.IsZero() {
+			p.path = ladder.For(time.Until(m.DueAt))
+		}
+		to := destination{m.To, p.path != ladder.Path{}}
+		if way == nil || to != last {
+			way, last = s.route(s.knowledge, to), to
+		}
+		if p.route = way; to.delayed {
+			p.rungs = s.rungs(s.knowledge, p.path, way)
+		}
+		s.parcels = append(s.parcels, p)
+	}
+}
+
+// awaitDeclarations fails and drops the parcels that have no way.
+func (s *shipment) awaitDeclarations(ctx context.Context) {
+	s.parcels = slices.DeleteFunc(s.parcels, func(p parcel) bool {
+		p.Err = p.route.wait(ctx)
+		for _, rung := range p.rungs {
+			if p.Err == nil {
+				p.Err = rung.wait(ctx)
+			}
+		}
+		return p.Err != nil
+	})
+}
+
+// send keeps the parcels in order. The broker answers a body that is too large,
+// or an exchange that the user may not write to, by closing the channel, which
+// would leave its other messages in doubt. So the first message of each route,
+// and any that is larger than all before, goes alone.
+func (s *shipment) send() {
+	for rest := s.parcels; len(rest) > 0; {
+		safe := max(safeSize, int(s.knowledge.largest.Load()))
+		risky := slices.IndexFunc(rest, func(p parcel) bool { return len(p.Body) > safe || !p.route.proven.Load() })
+		count := risky
+		switch risky {
+		case -1:
+			count = len(rest)
+		case 0:
+			count = 1
+		}
+		s.sendTogether(rest[:count], risky == 0)
+		rest = rest[count:]
+	}
+}
+
+func (s *shipment) sendTogether(parcels []parcel, alone bool) {
+	s.wire = s.wire[:0]
+	for i := range parcels {
+		p := &parcels[i]
+		var m wire.Message
+		if m, p.Err = s.encode(p); p.Err == nil {
+			s.wire = append(s.wire, wire.Publication{Message: m})
+		}
+	}
+	if alone {
+		s.publishApart(s.wire)
+	} else {
+		s.publish(s.wire)
+	}
+	results := s.wire
+	for _, p := range parcels {
+		if p.Err != nil {
+			continue
+		}
+		err := results[0].Err
+		if results = results[1:]; err != nil {
+			p.Err = s.explain(p, err, alone)
+		}
+		if alone && (err == nil || errors.Is(err, wire.ErrNacked) || errors.Is(err, wire.ErrReturned)) {
+			p.route.proven.Store(true)
+			s.knowledge.largest.Store(max(s.knowledge.largest.Load(), int64(len(p.Body))))
+		}
+	}
+	clear(s.wire)
+}
+
+func (s *shipment) encode(p *parcel) (m wire.Message, err error) {
+	m = wire.Message{Exchange: p.route.exchange, Key: p.route.key, Body: p.Body}
+	if m.Properties, err = header.Encode(&p.Message); err != nil {
+		return m, err
+	}
+	m.ContentType = cmp.Or(m.ContentType, s.client.contentType)
+	if p.route.theirs && !p.Timestamp.IsZero() {
+		m.Timestamp = p.Timestamp.Unix()
+	}
+	if p.path != (ladder.Path{}) {
+		// Declaring took time. If the shorter path needs more of that, the
+		// planned one is cut short instead.
+		left := max(time.Until(p.DueAt), 1)
+		if shorter := ladder.For(left); shorter != p.path && s.knowledge.has(shorter) {
+			p.path = shorter
+		}
+		m.Exchange, m.Key, m.Expiration = ladderName, p.path.Key(p.route.word), p.path.Expiration(left)
+	}
+	return m, nil
+}
+
+// explain says what became of a message that was not confirmed.
+func (s *shipment) explain(p parcel, err error, alone bool) error {
+	code, text := wire.Refusal(err)
+	returned := errors.Is(err, wire.ErrReturned)
+	verdict := driver.ErrUnconfirmed
+	switch {
+	case errors.Is(err, wire.ErrOversize):
+		verdict = driver.ErrTooLarge
+	case errors.Is(err, wire.ErrNacked):
+		if time.Now().After(s.electionEnds) { // a queue with no leader refuses a new channel's messages
+			verdict = driver.ErrRejected
+		}
+	case returned && p.route.theirs && p.route.queue == "" && p.path == ladder.Path{}:
+		return fmt.Errorf("%w: exchange %q, routing key %q: %w", driver.ErrRejected, p.route.exchange, p.route.key, err)
+	case returned, alone && code == amqp.NotFound:
+		s.doubt()
+		verdict = driver.ErrUnavailable
+	case errors.Is(err, wire.ErrNotSent):
+		verdict = driver.ErrUnavailable
+	case alone && code == amqp.AccessRefused:
+		verdict = driver.ErrDenied
+	case alone && code == amqp.PreconditionFailed && strings.Contains(text, "message size"):
+		verdict = driver.ErrTooLarge
+	case alone && code == amqp.PreconditionFailed:
+		verdict = driver.ErrInvalid
+	default:
+		s.doubt() // on the resend, whichever message closed the channel goes alone
+	}
+	return fmt.Errorf("%w: %w", verdict, err)
+}
+
+// doubt makes later batches declare and prove their routes again.
+func (s *shipment) doubt() {
+	if s.known.Load() == s.knowledge {
+		s.forget()
+	}
+}

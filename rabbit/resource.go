@@ -1,0 +1,166 @@
+package rabbit
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/rabbit/internal/wire"
+)
+
+// resource is an exchange, a queue or a binding.
+type resource interface {
+	// ensure creates the resource if it is missing. It reports whether the user
+	// may not, and had to make do with finding it.
+	ensure(ctx context.Context, w *wire.Conn, restricted bool) (bool, error)
+	describe() driver.Resource
+}
+
+// ensure makes sure of resources in order. It reports whether any had to be
+// provisioned beforehand, as the user may not declare it.
+func ensure(ctx context.Context, w *wire.Conn, resources ...resource) (restricted bool, err error) {
+	for _, r := range resources {
+		denied, err := r.ensure(ctx, w, restricted)
+		if err != nil {
+			d := r.describe()
+			return false, classify(fmt.Errorf("%s %q: %w", d.Kind, d.Name, err))
+		}
+		restricted = restricted || denied
+	}
+	return restricted, nil
+}
+
+// declareOrFind falls back on looking for what the user may not declare.
+func declareOrFind(ctx context.Context, w *wire.Conn, theirs bool, declare, find func(*amqp.Channel) error) (denied bool, err error) {
+	if !theirs {
+		if err = w.Do(ctx, declare); !refused(err, amqp.AccessRefused) {
+			return false, err
+		}
+	}
+	switch err = w.Do(ctx, find); {
+	case missing(err) && theirs:
+		return false, fmt.Errorf("%w: the URL says that it exists, but it does not", driver.ErrInvalid)
+	case missing(err):
+		return false, fmt.Errorf("%w: it does not exist, and this user may not create it; have an administrator run Provision", driver.ErrDenied)
+	case refused(err, amqp.AccessRefused): // some versions want a permission even to look
+		return !theirs, nil
+	default:
+		return !theirs, err
+	}
+}
+
+type exchange struct {
+	name, kind, alternate        string
+	internal, autoDelete, theirs bool
+}
+
+func (e exchange) args() amqp.Table {
+	if e.alternate == "" {
+		return nil
+	}
+	return amqp.Table{"alternate-exchange": e.alternate}
+}
+
+func (e exchange) declare(ch *amqp.Channel) error {
+	return ch.ExchangeDeclare(e.name, e.kind, true, e.autoDelete, e.internal, false, e.args())
+}
+
+func (e exchange) find(ch *amqp.Channel) error {
+	return ch.ExchangeDeclarePassive(e.name, amqp.ExchangeDirect, true, false, false, false, nil)
+}
+
+func (e exchange) ensure(ctx context.Context, w *wire.Conn, _ bool) (bool, error) {
+	denied, err := declareOrFind(ctx, w, e.theirs, e.declare, e.find)
+	if refused(err, amqp.PreconditionFailed) && !strings.HasPrefix(e.name, ownPrefix) {
+		err = fmt.Errorf("another application has declared it; to attach to it, use the URL key exchange: %w", err)
+	}
+	return denied, err
+}
+
+func (e exchange) describe() driver.Resource {
+	traits := []string{e.kind, "durable"}
+	if e.internal {
+		traits = append(traits, "internal")
+	}
+	if e.autoDelete {
+		traits = append(traits, "auto-delete")
+	}
+	return describe("exchange", e.name, e.theirs, traits, e.args())
+}
+
+type queue struct {
+	name string
+	args amqp.Table
+	// adaptable accepts a queue that was declared with other arguments, by an
+	// operator or by a client with another queue_type.
+	adaptable         bool
+	exclusive, theirs bool
+}
+
+func (q queue) declare(ch *amqp.Channel) error {
+	_, err := ch.QueueDeclare(q.name, !q.exclusive, false, q.exclusive, false, q.args)
+	return err
+}
+
+func (q queue) find(ch *amqp.Channel) error {
+	_, err := ch.QueueDeclarePassive(q.name, true, false, false, false, nil)
+	return err
+}
+
+func (q queue) ensure(ctx context.Context, w *wire.Conn, _ bool) (bool, error) {
+	if q.exclusive { // nobody can make it beforehand
+		return false, w.Do(ctx, q.declare)
+	}
+	denied, err := declareOrFind(ctx, w, q.theirs, q.declare, q.find)
+	if _, text := wire.Refusal(err); q.adaptable && strings.Contains(text, "inequivalent arg") {
+		return false, nil
+	}
+	return denied, err
+}
+
+func (q queue) describe() driver.Resource {
+	return describe("queue", q.name, q.theirs, []string{"durable"}, q.args)
+}
+
+type binding struct {
+	from, to, key string
+	toExchange    bool
+}
+
+// ensure trusts whoever provisioned the two ends to have bound them, since AMQP
+// cannot look for a binding.
+func (b binding) ensure(ctx context.Context, w *wire.Conn, restricted bool) (bool, error) {
+	err := w.Do(ctx, func(ch *amqp.Channel) error {
+		if b.toExchange {
+			return ch.ExchangeBind(b.to, b.key, b.from, false, nil)
+		}
+		return ch.QueueBind(b.to, b.key, b.from, false, nil)
+	})
+	if restricted && refused(err, amqp.AccessRefused) {
+		return true, nil
+	}
+	return false, err
+}
+
+func (b binding) describe() driver.Resource {
+	kind := "queue"
+	if b.toExchange {
+		kind = "exchange"
+	}
+	return driver.Resource{Kind: "binding", Name: b.from + " -> " + b.to, Detail: fmt.Sprintf("to the %s, routing key %q", kind, b.key)}
+}
+
+func describe(kind, name string, theirs bool, traits []string, args amqp.Table) driver.Resource {
+	if theirs {
+		return driver.Resource{Kind: kind, Name: name, Detail: "exists already, and is left as it is"}
+	}
+	for _, key := range slices.Sorted(maps.Keys(args)) {
+		traits = append(traits, fmt.Sprintf("%s=%v", key, args[key]))
+	}
+	return driver.Resource{Kind: kind, Name: name, Detail: strings.Join(traits, ", ")}
+}

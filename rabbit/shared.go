@@ -1,0 +1,201 @@
+package rabbit
+
+import (
+	"context"
+	"math"
+	"slices"
+	"sync"
+
+	"github.com/mq/mq/driver"
+)
+
+// maxShares bounds the consumers that a window which keeps growing leaves behind.
+const maxShares = 32
+
+// shared is a member of an ordinary group, or the reader of a private queue.
+//
+// A consumer's prefetch is fixed when it starts, and a quorum queue has no limit
+// for a whole channel. So the window is the sum of several consumers: it grows
+// by adding one, and shrinks by cancelling the latest.
+type shared struct {
+	*member
+	feed    *feed
+	private bool
+	shares  []share // steer's own while it runs
+	wake    chan struct{}
+
+	mu       sync.Mutex
+	window   int
+	prefetch int // the sum of shares
+	// parked are releases that wait for a consumer to be cancelled, which would get them back.
+	parked []driver.Receipt
+}
+
+type share struct {
+	name     string
+	prefetch int
+}
+
+func (m *member) joinShared(ctx context.Context, window int, private bool) (driver.Receiver, error) {
+	f, err := m.newFeed(ctx, 1, math.MaxInt)
+	if err != nil {
+		return nil, err
+	}
+	s := &shared{member: m, feed: f, private: private, window: window, wake: make(chan struct{}, 1)}
+	var first *mover
+	if err = s.add(ctx, window); err == nil {
+		first, err = m.claimBacklog(ctx) // before any group that subscribes later can
+	}
+	if err != nil {
+		f.mute()
+		m.client.spawn(f.Close)
+		return nil, err
+	}
+	m.start(s.steer)
+	m.start(func(ctx context.Context) error {
+		if first != nil {
+			_ = first.move(ctx, math.MaxInt) // keepUp tries again, and reports
+		}
+		return m.keepUp(ctx, func() bool { return true })
+	})
+	return s, nil
+}
+
+func (s *shared) Ack(receipts []driver.Receipt) {
+	s.feed.settle(receipts, nil)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.steerIfNeeded()
+}
+
+func (s *shared) Release(receipts []driver.Receipt) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.prefetch > s.window {
+		s.parked = append(s.parked, receipts...)
+		return
+	}
+	s.feed.settle(nil, receipts)
+	s.steerIfNeeded()
+}
+
+func (s *shared) SetWindow(n int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.window = min(n, math.MaxUint16)
+	nudge(s.wake)
+}
+
+func (s *shared) steerIfNeeded() {
+	if s.prefetch != s.window {
+		nudge(s.wake)
+	}
+}
+
+// steer keeps the consumers in step with the window.
+func (s *shared) steer(ctx context.Context) error {
+	for steered := 0; ; {
+		select {
+		case <-s.wake:
+		case <-s.feed.Done():
+			return s.feed.Err()
+		case <-ctx.Done():
+			return nil
+		}
+		for {
+			s.mu.Lock()
+			window, prefetch := s.window, s.prefetch
+			if prefetch <= window {
+				s.unpark()
+			}
+			s.mu.Unlock()
+
+			// A request under way is seen through, so that Close knows every consumer.
+			var err error
+			room := window - prefetch - s.carried()
+			if len(s.shares) > 0 && room < 0 {
+				err = s.drop(s.client.life)
+			} else if room > 0 && (window != steered || room == window-prefetch || prefetch == 0 || room >= window/8) {
+				err = s.add(s.client.life, room)
+			} else {
+				steered = window
+				break
+			}
+			if err != nil || ctx.Err() != nil {
+				return err
+			}
+		}
+	}
+}
+
+// carried counts the unsettled deliveries of cancelled consumers.
+func (s *shared) carried() (count int) {
+	s.feed.mu.Lock()
+	defer s.feed.mu.Unlock()
+	for _, l := range s.feed.loans {
+		if !l.finished && !slices.ContainsFunc(s.shares, func(s share) bool { return s.name == l.consumer }) {
+			count++
+		}
+	}
+	return count
+}
+
+func (s *shared) add(ctx context.Context, prefetch int) error {
+	if len(s.shares) == maxShares { // start afresh
+		for len(s.shares) > 0 {
+			if err := s.drop(ctx); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	added := share{s.feed.nextName(), prefetch}
+	s.shares = append(s.shares, added)
+	s.mu.Lock()
+	s.prefetch += prefetch
+	s.mu.Unlock()
+	return s.feed.Consume(ctx, s.queue, added.name, prefetch)
+}
+
+func (s *shared) drop(ctx context.Context) error {
+	last := s.shares[len(s.shares)-1]
+	s.shares = s.shares[:len(s.shares)-1]
+	err := s.feed.cancel(ctx, last.name)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.prefetch -= last.prefetch
+	return err
+}
+
+func (s *shared) unpark() {
+	if len(s.parked) > 0 {
+		s.feed.settle(nil, s.parked)
+		s.parked = nil
+	}
+}
+
+func (s *shared) Close(ctx context.Context) error {
+	s.feed.mute()
+	s.feed.acknowledgeAll()
+	return s.quit(ctx, func(ctx context.Context) (err error) {
+		if s.private {
+			s.feed.Close()
+			if s.wire.Broken() {
+				return nil
+			}
+			return s.deleteQueue()
+		}
+		defer s.feed.Close()
+		if s.feed.Err() != nil { // Fail has said so, or nothing is left to hand back
+			return nil
+		}
+		for len(s.shares) > 0 && err == nil {
+			err = s.drop(ctx)
+		}
+		if err == nil {
+			err = s.feed.sync(ctx, s.queue)
+		}
+		s.unpark()
+		return err
+	})
+}
