@@ -1,0 +1,165 @@
+package mqtest
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/mq/mq"
+)
+
+var modeChecks = []check{
+	{"OrderHoldsThroughRetries", ordered(orderHoldsThroughRetries)},
+	{"OrderHoldsAsMembersChange", ordered(orderHoldsAsMembersChange)},
+	{"OrderHoldsThroughReconnects", ordered(orderHoldsThroughReconnects)},
+	{"OrderedKeysRunInParallel", ordered(orderedKeysRunInParallel)},
+	{"GroupCannotChangeMode", ordered(groupCannotChangeMode)},
+	{"BroadcastReachesLiveSubscribers", broadcastReachesLiveSubscribers},
+	{"BroadcastRetriesLocally", broadcastRetriesLocally},
+	{"BroadcastSurvivesAReconnect", broadcastSurvivesAReconnect},
+	{"TagsMatchExactly", tagsMatchExactly},
+	{"PauseStopsIntake", pauseStopsIntake},
+	{"BackoffSlowsAFailingSubscription", backoffSlowsAFailingSubscription},
+}
+
+func broadcastReachesLiveSubscribers(t *trial) {
+	c := t.open()
+	steady := c.consume(uniqueName(), billing, nil, mq.WithBroadcast())
+	passing := t.open().consume(steady.topic, billing, nil, mq.WithBroadcast())
+	both := c.publish(steady.topic, append(numbered("both", 50), delayed("delayed", 100*time.Millisecond))...)
+	passing.await(both...)
+
+	t.shutDown(passing.sub)
+	missed := c.publish(steady.topic, numbered("missed", 50)...)
+	steady.await(missed...)
+
+	passing.join(passing.client, mq.WithBroadcast())
+	again := c.publish(steady.topic, numbered("again", 50)...)
+	passing.expect(slices.Concat(both, again)...)
+	steady.expect(slices.Concat(both, missed, again)...)
+}
+
+func broadcastRetriesLocally(t *trial) {
+	const delay = 200 * time.Millisecond
+	c := t.open()
+	failing := c.consume(uniqueName(), billing, alwaysFail, mq.WithBroadcast(), mq.WithMaxAttempts(2), retryAfter(delay))
+	healthy := c.consume(failing.topic, billing, nil, mq.WithBroadcast())
+	c.publish(failing.topic, message("order"))
+
+	tries := failing.expectAttempts("order", 1, 2)
+	t.notBefore(tries[1], tries[0].at.Add(delay))
+	failing.expect("order", "order")
+	healthy.expect("order")
+}
+
+// What is published before the subscriber is back is rightly missed.
+func broadcastSurvivesAReconnect(t *trial) {
+	publisher, member := t.open(), t.openFaulty()
+	g := member.consume(uniqueName(), billing, nil, mq.WithBroadcast())
+	member.cut()
+	t.until("the outage is logged", member.log.complains)
+	t.until("broadcasts arrive again", func() bool {
+		publisher.publish(g.topic, mq.Message{})
+		return g.total() > 0
+	})
+	g.await(publisher.publish(g.topic, numbered("after", 20)...)...)
+}
+
+func tagsMatchExactly(t *trial) {
+	// "Aa" and "BB" have one hash in Java, and the rest are some broker's patterns.
+	wanted := []string{"Aa", "*", "x || y", " padded "}
+	others := []string{"", "BB", "aa", "x", "padded", "Aa.b"}
+	c := t.open()
+	g := c.consume(uniqueName(), billing, func(_ context.Context, d *mq.Delivery) error {
+		if d.Attempts == 1 {
+			return errDeclined
+		}
+		return nil
+	}, mq.WithTags(wanted...), retryAfter(0), mq.WithMaxInFlight(16))
+	unfiltered := c.consume(g.topic, audit, nil)
+
+	var all, matching []string
+	for _, tag := range slices.Concat(others, wanted) {
+		msgs := numbered("tag "+tag, 20)
+		for i := range msgs {
+			msgs[i].Tag = tag
+		}
+		ids := c.publish(g.topic, msgs...)
+		all = append(all, ids...)
+		if slices.Contains(wanted, tag) {
+			matching = slices.Concat(matching, ids, ids)
+		}
+	}
+	g.await(matching...)
+	g.catchUp(mq.Message{Tag: wanted[0]})
+	g.expectNoMoreThan(matching...)
+	unfiltered.expect(all...)
+}
+
+func (t *trial) expectState(sub mq.Subscription, want mq.State) {
+	t.Helper()
+	if got := sub.State(); got != want {
+		t.Errorf("State is %v, want %v", got, want)
+	}
+}
+
+func pauseStopsIntake(t *trial) {
+	var held gauge
+	c := t.openTapped(holding(&held))
+	release := make(chan struct{})
+	g := c.consume(uniqueName(), billing, func(ctx context.Context, _ *mq.Delivery) error {
+		return t.hold(ctx, release)
+	}, mq.WithConcurrency(1), mq.WithMaxInFlight(16))
+	witness := t.open().consume(g.topic, audit, nil)
+	t.expectState(g.sub, mq.StateRunning)
+	ids := c.publish(g.topic, numbered("before", 10)...)
+	g.awaitTotal(1)
+
+	g.sub.Pause()
+	t.expectState(g.sub, mq.StatePaused)
+	close(release)
+	ids = append(ids, c.publish(g.topic, append(numbered("during", 50), delayed("delayed", moment))...)...)
+	witness.await(ids...)
+	t.until("the paused member holds no message", func() bool { return held.now.Load() == 0 })
+	if n := g.total(); n != 1 {
+		t.Errorf("%d handlers started while paused", n-1)
+	}
+
+	g.sub.Resume()
+	t.expectState(g.sub, mq.StateRunning)
+	g.expect(ids...)
+	g.expectFirstAttempts()
+	t.shutDown(g.sub)
+	t.expectState(g.sub, mq.StateClosed)
+}
+
+func backoffSlowsAFailingSubscription(t *trial) {
+	const pause = 300 * time.Millisecond
+	c := t.open()
+	var failing atomic.Bool
+	g := c.consume(uniqueName(), billing, func(_ context.Context, d *mq.Delivery) error {
+		switch {
+		case d.ID == "busy" && d.Attempts == 1:
+			return d.RequeueWithoutBackoff(0)
+		case failing.Load():
+			return errDeclined
+		}
+		return nil
+	}, mq.WithBackoff(pause, pause), mq.WithConcurrency(1), mq.WithMaxAttempts(0), retryAfter(0))
+
+	c.publish(g.topic, message("busy"))
+	g.expect("busy", "busy")
+	t.expectState(g.sub, mq.StateRunning)
+
+	failing.Store(true)
+	ids := c.publish(g.topic, numbered("order", 20)...)
+	t.until("the subscription backs off", func() bool { return g.sub.State() == mq.StateBackingOff })
+	tries := g.awaitTotal(g.total() + 3)
+	// Jitter may shorten each pause a little.
+	t.notBefore(tries[len(tries)-1], tries[len(tries)-3].at.Add(pause))
+
+	failing.Store(false)
+	g.await(ids...)
+	t.until("the subscription recovers", func() bool { return g.sub.State() == mq.StateRunning })
+}
