@@ -87,7 +87,7 @@ func (c *Client) Capabilities() Capabilities {
 		MaxMessageSize:     c.maxMessageSize(),
 		Ordering:           c.caps.Ordering,
 		NativeTransactions: native,
-		Stats:              stats,
+		Stats:              stats && !c.caps.NoStats,
 		MaxHandlerTime:     termsOf(c.caps, 0).maxHandlerTime(),
 		MaxInFlight:        c.caps.MaxWindow,
 	}

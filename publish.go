@@ -2,6 +2,7 @@ package mq
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -103,15 +104,22 @@ func (c *Client) Flush(ctx context.Context) error {
 // compose gives msg its ID, passes it through the middleware and fills out.
 // report, if not nil, is to be called with the result.
 func (c *Client) compose(ctx context.Context, topic string, msg *Message, now time.Time, out *driver.Outgoing) (report func(error), err error) {
+	generated := ""
 	if msg.ID == "" {
-		msg.ID = NewID()
+		generated = NewID()
+		msg.ID = generated
 	}
 	if len(c.settings.publishMiddleware) > 0 {
 		if *msg, report, err = c.settings.intercept(ctx, topic, *msg); err != nil {
 			return report, err
 		}
 	}
-	return report, c.toWire(topic, msg, now, out)
+	if msg.ID == "" { // a middleware has cleared it
+		return report, fmt.Errorf("%w: the message has no ID", ErrInvalid)
+	}
+	err = c.toWire(topic, msg, now, out)
+	out.OwnID = msg.ID != generated
+	return report, err
 }
 
 // track returns a Confirmation for msg, which is to be admitted or refused.

@@ -145,12 +145,11 @@ func (t *txProducer) Prepare(ctx context.Context, topic string, msg Message) (Tx
 
 func (t *txProducer) prepare(ctx context.Context, topic string, msg *Message) (*tx, error) {
 	x := &tx{producer: t, preparedAt: time.Now()}
-	if x.key = NewID(); msg.ID == "" {
-		msg.ID = x.key
-	}
 	report, err := t.client.compose(ctx, topic, msg, x.preparedAt, &x.out)
 	if err == nil {
-		x.id = x.out.ID
+		if x.id, x.key = x.out.ID, x.out.ID; x.out.OwnID {
+			x.key = NewID() // the user's IDs may repeat
+		}
 		err = t.store(ctx, x)
 	}
 	if report != nil {
@@ -167,7 +166,7 @@ func (t *txProducer) store(ctx context.Context, x *tx) (err error) {
 	t.mu.Unlock()
 
 	half := x.out
-	if x.key != x.id { // the user's IDs may repeat
+	if x.key != x.id {
 		half.Headers = with(half.Headers, map[string]string{headerTxKey: x.key})
 	}
 	if t.isNative(&half) {

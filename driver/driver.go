@@ -82,6 +82,10 @@ type Capabilities struct {
 	// works through every message that precedes one it has started.
 	Log bool
 
+	// NoStats says that this [Inspector] is not set up to count, and will only
+	// return [ErrUnsupported] with the remedy.
+	NoStats bool
+
 	// MaxWindow is the largest window that a Receiver takes; 0 is unlimited.
 	MaxWindow int
 

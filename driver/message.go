@@ -62,6 +62,10 @@ type Outgoing struct {
 	// To is a topic, for all its groups, or one group alone.
 	To Address
 
+	// OwnID says that the user chose the ID, so a driver that cannot store IDs
+	// must refuse the message.
+	OwnID bool
+
 	// Err is nil on entry, and left so only if the broker confirmed the message.
 	// mq resends after [ErrUnconfirmed] and [ErrUnavailable]. Any other error is
 	// final and, but for [ErrRejected], means that nothing was stored.
