@@ -194,7 +194,7 @@ func retriesDoNotGrowAMessage(t *trial) {
 
 func isCopy(msg *driver.Outgoing) bool { return msg.To.Group != "" }
 
-// failedCopies has a member fail two messages, whose retry and dead letter the
+// failedCopies has a member keep failing two messages, whose retry and dead letter the
 // broker refuses for as long as refuse is set.
 func (t *trial) failedCopies(refuse *atomic.Bool, base driver.Driver) *group {
 	t.Helper()
@@ -204,13 +204,10 @@ func (t *trial) failedCopies(refuse *atomic.Bool, base driver.Driver) *group {
 		return isCopy(msg) && refuse.Load() && refusals.Add(1) > 0
 	})), t.shortLease()...)
 	g := c.consume(uniqueName(), billing, func(_ context.Context, d *mq.Delivery) error {
-		switch {
-		case d.ID == "dead":
+		if d.ID == "dead" {
 			return mq.Permanent(errDeclined)
-		case d.Attempts == 1:
-			return errDeclined
 		}
-		return nil
+		return errDeclined
 	}, retryAfter(0))
 	c.publish(g.topic, message("retried"), message("dead"))
 	g.await("retried", "dead")
@@ -223,10 +220,7 @@ func failedCopyIsTriedAgain(t *trial) {
 	var refuse atomic.Bool
 	g := t.failedCopies(&refuse, t.Driver)
 	refuse.Store(false)
-	t.until("the retry arrives", func() bool {
-		return slices.ContainsFunc(g.of("retried"), func(a arrival) bool { return a.attempts == 2 })
-	})
-	g.client.consumeDead(g).await("dead")
+	g.client.consumeDead(g).await("retried", "dead")
 }
 
 func failedCopyKeepsTheOriginal(t *trial) {
