@@ -128,15 +128,15 @@ func limitsHoldOverABacklog(t *trial) {
 	slow.awaitTotal(concurrency)
 
 	quick := t.open().consume(topic, billing, nil)
-	if !t.facts.Log { // there, a queue stays with its member until the handlers end
-		quick.awaitTotal(len(ids) / 2)
-	}
 	// A driver with several sources may exceed the window by a small factor.
-	if peak := held.peak.Load(); peak > 4*window {
-		t.Errorf("a member with an in-flight limit of %d held %d messages", window, peak)
+	overfull := func() bool { return held.peak.Load() > 4*window }
+	if !t.facts.Log { // there, a queue stays with its member until the handlers end
+		t.until("the second member is well under way", func() bool { return overfull() || quick.total() > len(ids)/2 })
+	}
+	if overfull() {
+		t.Errorf("a member with an in-flight limit of %d held %d messages", window, held.peak.Load())
 	}
 	close(release)
-	quick.awaitTotal(1)
 	if !t.reaches(len(ids), func() int { return slow.total() + quick.total() }) {
 		t.Fatalf("the members handled %d and %d of %d messages", slow.total(), quick.total(), len(ids))
 	}

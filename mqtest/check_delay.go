@@ -62,7 +62,7 @@ func delayIsNeverBehindALongerOne(t *trial) {
 func delayRunsFromThePastToAYear(t *trial) {
 	c := t.open()
 	g := c.consume(uniqueName(), billing, func(_ context.Context, d *mq.Delivery) error {
-		if delay, err := time.ParseDuration(d.Tag); err == nil {
+		if delay, err := time.ParseDuration(d.Tag); err == nil && d.Attempts == 1 {
 			return mq.RetryAfter(delay, errDeclined)
 		}
 		return nil

@@ -32,12 +32,12 @@ func NewDelivery(msg mq.Message) *mq.Delivery {
 // and fails only if ctx ends first.
 func Handle(ctx context.Context, h mq.Handler, d *mq.Delivery) (mq.Response, error) {
 	d.HasResponded() // a delivery built by hand is safe to share only after its first use
-	result := recovering(ctx, h, d)
+	panicked, result := recovering(ctx, h, d)
 	for {
 		if response, responded := d.Response(); responded {
 			return response, nil
 		}
-		if !d.IsAutoResponseDisabled() {
+		if panicked || !d.IsAutoResponseDisabled() {
 			return mq.ResponseTo(result), nil
 		}
 		select {
@@ -48,11 +48,11 @@ func Handle(ctx context.Context, h mq.Handler, d *mq.Delivery) (mq.Response, err
 	}
 }
 
-func recovering(ctx context.Context, h mq.Handler, d *mq.Delivery) (err error) {
+func recovering(ctx context.Context, h mq.Handler, d *mq.Delivery) (panicked bool, err error) {
 	defer func() {
 		if cause := recover(); cause != nil {
-			err = fmt.Errorf("panic: %v", cause)
+			panicked, err = true, fmt.Errorf("panic: %v", cause)
 		}
 	}()
-	return h.HandleMessage(ctx, d)
+	return false, h.HandleMessage(ctx, d)
 }
