@@ -134,10 +134,11 @@ func (f *feed) run(tried func(error)) {
 
 func (f *feed) connect(ctx context.Context) (*source, error) {
 	if f.private && f.cutoff == 0 {
-		var err error
-		if f.cutoff, err = f.node.stampAt(ctx, f.born); err != nil {
+		cutoff, err := f.findCutoff(ctx)
+		if err != nil {
 			return nil, err
 		}
+		f.cutoff = cutoff
 	}
 	login := f.conn.login()
 	login.MsgTimeout, login.OutputBuffer = f.conn.terms.lease, f.conn.outputBuffer
@@ -167,7 +168,7 @@ func (f *feed) serve(s *source) error {
 
 	f.mu.Lock()
 	f.sources = slices.DeleteFunc(slices.Clone(f.sources), func(other *source) bool { return other == s })
-	inUse := f.started && f.life.Err() == nil
+	inUse := !f.started.IsZero() && f.life.Err() == nil
 	cutOff := inUse && !f.reachesTopic()
 	if cutOff {
 		f.stop()

@@ -26,7 +26,6 @@ type node struct {
 	limits    [wire.Limits]atomic.Int64 // each is lowered by a refusal that names it
 	sockets   atomic.Int64
 	down      atomic.Bool // the last dial failed
-	hungUp    atomic.Bool // the last publishing connection was lost
 
 	mu        sync.RWMutex
 	http      *url.URL                   // as advertised, if it was
@@ -64,19 +63,12 @@ func (n *node) dialPublisher(ctx context.Context) (*wire.Publisher, error) {
 	if err != nil {
 		return nil, err
 	}
-	if n.hungUp.Swap(false) {
-		n.settings.Logger.Info("mq: reconnected", "to", n.String())
-		if n.settings.OnReconnect != nil {
-			n.settings.OnReconnect()
-		}
-	}
 	n.mu.Lock()
 	clear(n.furnished) // groups may have been declared while it was away
 	n.mu.Unlock()
 
 	return wire.NewPublisher(socket, func(cause error) {
 		if !isRefusal(cause) { // which its publisher hears of
-			n.hungUp.Store(true)
 			n.settings.Logger.Warn("mq: connection lost; the next publish reconnects", "to", n.String(), "error", cause)
 		}
 	}), nil

@@ -63,16 +63,16 @@ type conn struct {
 }
 
 func (c *conn) Capabilities() driver.Capabilities {
-	maxSize := int(c.terms.maxMsgSize) - envelope.Overhead
 	return driver.Capabilities{
 		Broker:      "NSQ",
 		Version:     c.terms.version,
-		MaxSize:     maxSize,
+		MaxSize:     int(c.terms.maxMsgSize) - envelope.Overhead,
 		Pipeline:    pipeline,
 		MaxWindow:   c.terms.maxReady,
 		Lease:       c.terms.lease,
 		MaxHold:     c.terms.maxHold,
 		DelayMargin: delayMargin,
+		NoStats:     !c.knowsHTTP(),
 	}
 }
 

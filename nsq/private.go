@@ -12,12 +12,22 @@ import (
 // clockDoubt is how far behind ours a node's clock is taken to be when it cannot be read.
 const clockDoubt = time.Second
 
-// stampAt returns a timestamp of n's that is no later than a past moment of ours.
-//
-// A topic hands its whole backlog to its first channel, even an ephemeral one, so
-// a private receiver must tell old messages from new. Going by our own clock
-// would drop new ones if nsqd's were behind.
-func (n *node) stampAt(ctx context.Context, moment time.Time) (int64, error) {
+// findCutoff returns the time on the node's clock from which messages are meant
+// for a private receiver. A topic hands its whole backlog to its first channel,
+// even an ephemeral one, so old messages must be told from new.
+func (f *feed) findCutoff(ctx context.Context) (int64, error) {
+	stamp, err := f.node.recentStamp(ctx)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !f.started.IsZero() { // the node has joined late
+		stamp -= int64(time.Since(f.started))
+	}
+	return stamp, err
+}
+
+// recentStamp returns a time that has just passed on n's clock. Going by our own
+// would drop new messages if nsqd's were behind.
+func (n *node) recentStamp(ctx context.Context) (int64, error) {
 	q := queue{ephemeralName("clock"), "clock" + ephemeral}
 	socket, err := n.subscribe(ctx, n.settings.login(), q)
 	if err != nil && !isRefusal(err) {
@@ -26,10 +36,10 @@ func (n *node) stampAt(ctx context.Context, moment time.Time) (int64, error) {
 	if err == nil {
 		defer socket.Close()
 		if stamp, ok := echo(ctx, socket, q.topic); ok {
-			return stamp - int64(time.Since(moment)), nil
+			return stamp, nil
 		}
 	}
-	return moment.Add(-clockDoubt).UnixNano(), nil
+	return time.Now().Add(-clockDoubt).UnixNano(), nil
 }
 
 // echo publishes a message to itself, and returns the time that nsqd gave it. It

@@ -119,8 +119,8 @@ func (s *settings) goesBare(to driver.Address) bool {
 func vetBare(m *driver.Outgoing) error {
 	var what string
 	switch {
-	case m.Key != "" || m.Tag != "" || len(m.Headers) > 0:
-		what = "a key, a tag or headers"
+	case m.OwnID || m.Key != "" || m.Tag != "" || len(m.Headers) > 0:
+		what = "an ID, a key, a tag or headers"
 	case !m.DueAt.IsZero():
 		what = "a delay"
 	case len(m.Body) == 0:

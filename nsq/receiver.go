@@ -17,7 +17,6 @@ type receiver struct {
 	inbox   driver.Inbox
 	queues  []queue
 	private bool
-	born    time.Time
 	began   chan struct{} // closed when Receive has succeeded
 
 	life  context.Context // bounds dialling, not the sources
@@ -28,11 +27,11 @@ type receiver struct {
 	sources []*source // replaced, never changed
 	lastID  driver.Source
 	window  int
-	started bool
+	started time.Time // when began was closed
 }
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
-	r := &receiver{conn: c, inbox: inbox, queues: queuesOf(intake.Address), born: time.Now(), began: make(chan struct{})}
+	r := &receiver{conn: c, inbox: inbox, queues: queuesOf(intake.Address), began: make(chan struct{})}
 	switch intake.Mode {
 	case driver.Shared:
 	case driver.Private:
@@ -70,10 +69,12 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 
 func (r *receiver) start(window int) error {
 	r.mu.Lock()
-	r.started = r.reachesTopic()
-	started := r.started
+	reached := r.reachesTopic()
+	if reached {
+		r.started = time.Now()
+	}
 	r.mu.Unlock()
-	if !started {
+	if !reached {
 		return fmt.Errorf("%w: nsqd hung up after SUB", driver.ErrUnavailable)
 	}
 	close(r.began)

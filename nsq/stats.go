@@ -69,7 +69,7 @@ func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, e
 func (c *conn) topicStats(ctx context.Context, topic string) ([]topicStats, error) {
 	ctx, cancel := c.bind(ctx)
 	defer cancel()
-	if len(c.nsqdHTTP)+len(c.lookupds) == 0 {
+	if !c.knowsHTTP() {
 		return nil, errNoHTTP
 	}
 	type reply struct {
@@ -85,6 +85,8 @@ func (c *conn) topicStats(ctx context.Context, topic string) ([]topicStats, erro
 	}
 	return perNode, err
 }
+
+func (s *settings) knowsHTTP() bool { return len(s.nsqdHTTP)+len(s.lookupds) > 0 }
 
 func (c *cluster) webServers() []url.URL {
 	if len(c.nsqdHTTP) > 0 {

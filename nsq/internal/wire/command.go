@@ -3,6 +3,7 @@ package wire
 import (
 	"bytes"
 	"encoding/binary"
+	"io"
 	"net"
 	"strconv"
 	"time"
@@ -95,7 +96,7 @@ func (r *Request) End() {
 
 func (r *Request) length() int { return len(r.bytes) + r.inserted }
 
-func (r *Request) writeTo(conn net.Conn) (int, error) {
+func (r *Request) writeTo(conn io.Writer) (int, error) {
 	if len(r.inserts) == 0 {
 		return conn.Write(r.bytes)
 	}

@@ -1,0 +1,119 @@
+package nsq_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	gonsq "github.com/nsqio/go-nsq"
+
+	"github.com/mq/mq"
+	"github.com/mq/mq/internal/testbroker"
+)
+
+// consumeStock reads a channel with go-nsq.
+func consumeStock(t *testing.T, address, topic, channel string) arrivals {
+	t.Helper()
+	config := gonsq.NewConfig()
+	config.DialTimeout, config.WriteTimeout = patience, patience
+	consumer, err := gonsq.NewConsumer(topic, channel, config)
+	must(t, err)
+	consumer.SetLogger(nil, gonsq.LogLevelError)
+	got := make(arrivals, 1000)
+	consumer.AddHandler(gonsq.HandlerFunc(func(m *gonsq.Message) error {
+		got <- arrival{Message: mq.Message{Body: m.Body}}
+		return nil
+	}))
+	must(t, consumer.ConnectToNSQD(address))
+	t.Cleanup(func() {
+		consumer.Stop()
+		<-consumer.StopChan
+	})
+	return got
+}
+
+func TestBareBodiesAreSharedWithGoNSQ(t *testing.T) {
+	t.Parallel()
+	n := testbroker.StartNSQD(t)
+	client := open(t, n.URL+"?bare=true")
+	must(t, client.EnsureGroup(t.Context(), "t", "theirs"))
+	theirs := consumeStock(t, n.Addr, "t", "theirs")
+	ours := make(arrivals, 10)
+	_, err := client.Subscribe(t.Context(), "t", "ours", mq.HandlerFunc(func(ctx context.Context, d *mq.Delivery) error {
+		_ = ours.HandleMessage(ctx, d)
+		return mq.RetryAfter(time.Millisecond, errors.New("no luck"))
+	}), mq.WithMaxAttempts(2))
+	must(t, err)
+	dead := subscribe(t, client, mq.DeadLetterTopic("t", "ours"), "any")
+
+	for body, send := range map[string]func(string){
+		`{"from": "mq"}`:     func(body string) { publish(t, client, "t", body) },
+		`{"from": "go-nsq"}`: func(body string) { must(t, publishStock(n.Addr, "t", []byte(body))) },
+	} {
+		send(body)
+		first, second, buried := next(t, ours), next(t, ours), next(t, dead)
+		if string(second.Body) != body || first.attempts != 1 || second.attempts != 2 || len(first.ID) != gonsq.MsgIDLength || second.ID != first.ID {
+			t.Errorf("attempts: %+v, then %+v", first, second)
+		}
+		if string(buried.Body) != body || buried.ID != first.ID || buried.deadLetter == nil || buried.deadLetter.Error != "no luck" {
+			t.Errorf("dead letter: %+v", buried)
+		}
+		theirs.expect(t, body)
+	}
+	publish(t, client, "t", "last")
+	theirs.expect(t, "last") // and none of our retries
+}
+
+func TestBareBodiesRefuseWhatTheyCannotCarry(t *testing.T) {
+	t.Parallel()
+	client := open(t, testbroker.URL(t, testbroker.NSQ), mq.WithParam("bare", "true"))
+	name, body := "bare-"+mq.NewID(), []byte("x")
+	producer, err := client.TxProducer(t.Context(), name, func(context.Context, *mq.Prepared) (mq.TxState, error) { return mq.TxUnknown, nil })
+	must(t, err)
+	for _, m := range []mq.Message{
+		{Body: body, ID: "mine"},
+		{Body: body, Key: "k"},
+		{Body: body, Tag: "t"},
+		{Body: body, Headers: map[string]string{"a": "b"}},
+		{Body: body, Delay: time.Minute},
+		{Body: []byte("\x89mq\x1a\x02")},
+		{},
+	} {
+		_, err := client.Publish(t.Context(), name, m)
+		wantError(t, err, mq.ErrUnsupported, "bare=true")
+		_, err = producer.Prepare(t.Context(), name, m)
+		wantError(t, err, mq.ErrUnsupported, "bare=true")
+	}
+
+	got := subscribe(t, client, name, "g")
+	_, err = producer.Send(t.Context(), name, mq.Message{Body: body}, func(context.Context, string) error { return nil })
+	must(t, err)
+	got.expect(t, "x")
+}
+
+func TestEnvelopesPassThroughGoNSQ(t *testing.T) {
+	t.Parallel()
+	n := testbroker.StartNSQD(t)
+	client, count := open(t, n.URL), counter(t, n)
+	id, err := client.Publish(t.Context(), "in", mq.Message{Key: "k", Body: []byte("payload")})
+	must(t, err)
+	whole := next(t, consumeStock(t, n.Addr, "in", "relay")).Body
+	got := subscribe(t, client, "out", "g")
+
+	must(t, publishStock(n.Addr, "out", whole))
+	if m := next(t, got); m.ID != id || m.Key != "k" || string(m.Body) != "payload" {
+		t.Errorf("relayed: %+v", m)
+	}
+
+	damaged := whole[:20]
+	must(t, publishStock(n.Addr, "out", damaged))
+	got.expect(t, string(damaged))
+
+	newer := append([]byte("\x89mq\x1a\x02"), whole[5:]...)
+	must(t, publishStock(n.Addr, "out", newer))
+	eventually(t, "the newer envelope is back in nsqd", func() bool { return count("out", "g").Delayed == 1 })
+	if len(got) > 0 {
+		t.Errorf("the handler got %+v", <-got)
+	}
+}
