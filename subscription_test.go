@@ -1,0 +1,246 @@
+package mq_test
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+)
+
+// work takes as long as the message's body says.
+func work(_ context.Context, d *mq.Delivery) error {
+	took, err := time.ParseDuration(string(d.Body))
+	time.Sleep(took)
+	return err
+}
+
+func job(key, took string) driver.Message { return driver.Message{Key: key, Body: []byte(took)} }
+
+func TestWithdrawWaitsForStartedMessagesOnly(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &stub{}
+		s.subscribe(t, work, mq.WithConcurrency(1))
+		s.deliver(job("", "1s"), job("", "1s"))
+		synctest.Wait()
+
+		start := time.Now()
+		<-s.current().Withdraw(1)
+		s.expect(t, "acknowledged", &s.acked, 1)
+		s.expect(t, "released", &s.released)
+		if took := time.Since(start); took != time.Second {
+			t.Errorf("took %v", took)
+		}
+	})
+}
+
+func TestOrderedLogCatchesUpBeforeGivingUpASource(t *testing.T) {
+	for name, tc := range map[string]struct {
+		first string
+		acked []uint64
+	}{
+		"to the last one started":   {"1s", []uint64{1, 2, 3}},
+		"unless a retry is waiting": {"fails", []uint64{3}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				s := &stub{caps: driver.Capabilities{Ordering: true, Log: true}}
+				s.subscribe(t, work, mq.WithOrdering())
+				s.deliver(job("a", tc.first), job("a", "1s"), job("b", "1s"), job("a", "1s"))
+				synctest.Wait()
+				<-s.current().Withdraw(1)
+				s.expect(t, "acknowledged", &s.acked, tc.acked...)
+			})
+		})
+	}
+}
+
+func TestLeasesAreRenewedAndEndBeforeTheCap(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var copied atomic.Int64
+		s := &stub{caps: driver.Capabilities{Lease: time.Minute, MaxHold: 15 * time.Minute}}
+		s.publish = func(_ context.Context, batch []*driver.Outgoing) { copied.Add(int64(batch[0].Attempts)) }
+		ended := make(chan error)
+		s.subscribe(t, func(ctx context.Context, d *mq.Delivery) error {
+			<-ctx.Done()
+			ended <- context.Cause(ctx)
+			ended <- d.Finish()
+			return nil
+		}, mq.WithConcurrency(1))
+		start := time.Now()
+		s.deliver(job("", ""), job("", ""))
+
+		time.Sleep(30 * time.Second)
+		s.expect(t, "extended", &s.extended, 1, 2)
+		time.Sleep(8 * time.Minute)
+		s.expect(t, "released", &s.released, 2)
+
+		cause, late := <-ended, <-ended
+		if took := time.Since(start); !errors.Is(cause, mq.ErrLeaseLost) || !errors.Is(late, mq.ErrLeaseLost) || took < 14*time.Minute || took >= 15*time.Minute {
+			t.Errorf("after %v the cause is %v and Finish gives %v", took, cause, late)
+		}
+		synctest.Wait()
+		s.expect(t, "acknowledged", &s.acked, 1)
+		if copied.Load() != 1 {
+			t.Errorf("the copy has used %d attempts, want 1", copied.Load())
+		}
+	})
+}
+
+func TestEarlyArrivalsKeepNoOtherMessageWaiting(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, due := &stub{caps: driver.Capabilities{DelayMargin: 5 * time.Second}}, time.Now().Add(4*time.Second)
+		s.subscribe(t, func(context.Context, *mq.Delivery) error {
+			if now := time.Now(); !now.Equal(due) {
+				t.Errorf("handled at %v, due at %v", now, due)
+			}
+			return nil
+		}, mq.WithMaxInFlight(2))
+		s.deliver(driver.Message{DueAt: due}, driver.Message{DueAt: due})
+		synctest.Wait()
+		s.mu.Lock()
+		if s.window < 4 {
+			t.Errorf("the window is %d, with 2 held", s.window)
+		}
+		s.mu.Unlock()
+
+		time.Sleep(5 * time.Second)
+		s.expect(t, "acknowledged", &s.acked, 1, 2)
+		if s.window != 2 {
+			t.Errorf("the window stays at %d", s.window)
+		}
+	})
+}
+
+func TestUnreadableMessageStaysInTheBroker(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &stub{}
+		s.subscribe(t, func(context.Context, *mq.Delivery) error { t.Error("it reached the handler"); return nil })
+		s.current().Deliver([]driver.Delivery{{Receipt: driver.Receipt{Tag: 1}, Redeliveries: 500, Unreadable: errors.New("version 9")}})
+		synctest.Wait()
+		s.expect(t, "released at once", &s.released)
+		time.Sleep(time.Hour)
+		s.expect(t, "released", &s.released, 1)
+		s.expect(t, "acknowledged", &s.acked)
+	})
+}
+
+func TestOriginalIsKeptWhileItsCopyFails(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var tries atomic.Int64
+		s := &stub{publish: func(_ context.Context, batch []*driver.Outgoing) {
+			if tries.Add(1) < 4 {
+				batch[0].Err = driver.ErrRejected
+			}
+		}}
+		s.subscribe(t, func(context.Context, *mq.Delivery) error { return mq.Permanent(errors.New("bad")) })
+		s.deliver(driver.Message{})
+		time.Sleep(6 * time.Second) // backoff: 1 s, 2 s, 4 s
+		s.expect(t, "acknowledged early", &s.acked)
+		time.Sleep(3 * time.Second)
+		s.expect(t, "acknowledged", &s.acked, 1)
+	})
+}
+
+func TestHandlerThatEndsItsGoroutineIsRetried(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &stub{}
+		s.subscribe(t, func(_ context.Context, d *mq.Delivery) error {
+			if d.Attempts == 1 {
+				runtime.Goexit()
+			}
+			return nil
+		}, mq.WithConcurrency(1), mq.WithBroadcast())
+		s.deliver(driver.Message{})
+		time.Sleep(2 * time.Second)
+		s.expect(t, "acknowledged", &s.acked, 1)
+	})
+}
+
+func TestRetryGetsTheOriginalWhateverTheHandlerDid(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		copies := make(chan string, 1)
+		s := &stub{publish: func(_ context.Context, batch []*driver.Outgoing) {
+			copies <- batch[0].ID + string(batch[0].Body) + batch[0].Headers["h"]
+		}}
+		s.subscribe(t, func(_ context.Context, d *mq.Delivery) error {
+			d.ID, d.Body[0], d.Headers["h"] = "x", 'x', "x"
+			return errors.New("failed")
+		})
+		s.deliver(driver.Message{ID: "a", Body: []byte("b"), Headers: map[string]string{"h": "c"}})
+		if got := <-copies; got != "abc" {
+			t.Errorf("the copy has %q", got)
+		}
+	})
+}
+
+func TestBackoffDoublesAndRecovers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var starts []time.Duration
+		s, begin := &stub{}, time.Now()
+		sub := s.subscribe(t, func(context.Context, *mq.Delivery) error {
+			if starts = append(starts, time.Since(begin).Round(10*time.Second)); len(starts) <= 2 {
+				return mq.RetryAfter(0, nil)
+			}
+			return nil
+		}, mq.WithBackoff(10*time.Second, time.Hour), mq.WithBroadcast(), mq.WithConcurrency(1))
+		s.deliver(driver.Message{}, driver.Message{})
+		synctest.Wait()
+		if state := sub.State(); state != mq.StateBackingOff {
+			t.Errorf("after a failure it is %v", state)
+		}
+		time.Sleep(time.Minute)
+		if state := sub.State(); state != mq.StateRunning || len(starts) != 4 || starts[1] != 10*time.Second || starts[2] < 30*time.Second {
+			t.Errorf("it is %v after starts at %v", state, starts)
+		}
+	})
+}
+
+func TestOrderedAttemptsSurviveTheBrokersCap(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx := t.Context()
+		client, err := mq.Open(ctx, "mem://"+mq.NewID()+"?msg_timeout=30m", mq.WithLogger(quiet))
+		must(err)
+		defer func() { must(client.Close()) }()
+
+		var seen []int
+		done := make(chan struct{})
+		_, err = client.Subscribe(ctx, "t", "g", mq.HandlerFunc(func(_ context.Context, d *mq.Delivery) error {
+			if seen = append(seen, d.Attempts); d.Tag == "last" {
+				close(done)
+				return nil
+			}
+			return mq.RetryAfter(20*time.Minute, nil)
+		}), mq.WithOrdering(), mq.WithMaxAttempts(4))
+		must(err)
+		start := time.Now()
+		_, err = client.PublishBatch(ctx, "t", []mq.Message{{Key: "k"}, {Key: "k", Tag: "last"}})
+		must(err)
+		if <-done; !slices.Equal(seen, []int{1, 2, 3, 4, 1}) || time.Since(start) != time.Hour {
+			t.Errorf("attempts %v in %v", seen, time.Since(start))
+		}
+	})
+}
+
+func TestBadOptionsAreRefused(t *testing.T) {
+	client := (&stub{caps: driver.Capabilities{MaxWindow: 100, MaxHold: time.Minute}}).open(t)
+	for want, options := range map[error][][]mq.SubscribeOption{
+		mq.ErrInvalid: {
+			{mq.WithConcurrency(0)}, {mq.WithMaxInFlight(0)}, {mq.WithMaxAttempts(-1)}, {mq.WithRetryDelay(nil)},
+			{mq.WithHandlerTimeout(-1)}, {mq.WithTags()}, {mq.WithBackoff(2, 1)}, {mq.WithOrdering(), mq.WithBroadcast()},
+		},
+		mq.ErrUnsupported: {{mq.WithOrdering()}, {mq.WithMaxInFlight(101)}, {mq.WithHandlerTimeout(time.Minute)}},
+	} {
+		for i, opts := range options {
+			if _, err := client.Subscribe(t.Context(), "t", "g", mq.HandlerFunc(work), opts...); !errors.Is(err, want) {
+				t.Errorf("case %d: got %v, want %v", i, err, want)
+			}
+		}
+	}
+}
