@@ -29,6 +29,8 @@ type attempt struct {
 	manual   atomic.Bool
 	realise  sync.Once
 
+	gathering *gathering // set in a batch
+
 	// The rest is guarded by the subscription's mutex.
 	node      list.Node[attempt]
 	lease     *lease // until answered or taken away

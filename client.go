@@ -27,6 +27,7 @@ type Client struct {
 	caps      driver.Capabilities
 	settings  *settings
 	publisher *publisher
+	replies   replyInboxes
 	closed    chan struct{}
 
 	mu      sync.Mutex

@@ -57,15 +57,20 @@ func queueOf(topic, group string) (driver.Address, error) {
 	return driver.Address{Topic: topic, Group: group}, err
 }
 
-func deadLetterHeaders(from driver.Address, attempts int, reason error) map[string]string {
-	text := strings.ToValidUTF8(reason.Error(), "\uFFFD")
+// errorText makes an error fit in a header.
+func errorText(err error) string {
+	text := strings.ToValidUTF8(err.Error(), "\uFFFD")
 	if len(text) > maxDeadLetterError {
 		text = strings.ToValidUTF8(text[:maxDeadLetterError], "")
 	}
+	return text
+}
+
+func deadLetterHeaders(from driver.Address, attempts int, reason error) map[string]string {
 	return map[string]string{
 		headerDeadTopic:    from.Topic,
 		headerDeadGroup:    from.Group,
-		headerDeadError:    text,
+		headerDeadError:    errorText(reason),
 		headerDeadAttempts: strconv.Itoa(attempts),
 		headerDeadAt:       formatTime(time.Now()),
 	}

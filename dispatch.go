@@ -21,6 +21,8 @@ type dispatcher struct {
 	idle      int
 	rousing   bool // a worker is on its way to the queue
 	dismissed bool
+
+	batchTimer *time.Timer // set while a batch is filling
 }
 
 // lane lines up the messages of one key in an ordered subscription.
@@ -90,11 +92,19 @@ func (s *subscription) startable() *lease {
 	return nil
 }
 
+// next is startable, unless that message is to wait for its batch to fill.
+func (s *subscription) next() *lease {
+	if s.batch.size > 0 && !s.batchIsDue() {
+		return nil
+	}
+	return s.startable()
+}
+
 // rouse sends one more worker to the queue, which then does the same. Quick
 // handlers so keep few workers awake, and slow ones soon have them all.
 func (s *subscription) rouse() {
 	switch {
-	case s.rousing || s.dismissed || s.startable() == nil:
+	case s.rousing || s.dismissed || s.next() == nil:
 	case s.idle > 0:
 		s.rousing = true
 		s.idle--
@@ -122,11 +132,15 @@ func (s *subscription) worker() {
 	s.mu.Lock()
 	s.rousing = false
 	for !s.dismissed {
-		l := s.startable()
+		l := s.next()
 		if l == nil {
 			s.idle++
 			s.work.Wait()
 			s.rousing = false
+			continue
+		}
+		if s.batch.size > 0 {
+			s.runBatch()
 			continue
 		}
 		current = s.start(l)
@@ -148,6 +162,7 @@ func (s *subscription) dismissWorkers() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.dismissed = true
+	stopTimer(&s.batchTimer)
 	s.work.Broadcast()
 }
 

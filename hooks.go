@@ -8,10 +8,11 @@ import (
 // Middleware wraps a handler.
 type Middleware func(next Handler) Handler
 
-// PublishMiddleware sees each message of Publish, PublishAsync, PublishBatch and
-// Prepare before it is checked. msg is a copy that has its ID and a header map of
-// its own; the middleware may change it, but must replace Body rather than write
-// to it. An error stops the publish. done, if not nil, is called with the result.
+// PublishMiddleware sees each message of Publish, PublishAsync, PublishBatch,
+// Request and Prepare before it is checked. msg is a copy that has its ID and a
+// header map of its own; the middleware may change it, but must replace Body rather
+// than write to it. An error stops the publish. done, if not nil, is called with
+// the result.
 type PublishMiddleware func(ctx context.Context, topic string, msg *Message) (done func(error), err error)
 
 // Hooks observe a client. Each may be nil, is called concurrently, and must be quick.

@@ -49,6 +49,12 @@ func WithOptions(opts ...Option) Option {
 	}
 }
 
+// WithOptionsFor applies the option that choose returns for the scheme of a client's
+// URL. It is called once for each client, so what it makes is that client's own.
+func WithOptionsFor(choose func(scheme string) Option) Option {
+	return func(s *settings) error { return choose(s.Scheme)(s) }
+}
+
 // WithLogger sets where the client logs. The default is [slog.Default].
 func WithLogger(logger *slog.Logger) Option {
 	return func(s *settings) error {

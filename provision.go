@@ -15,6 +15,10 @@ type Needs struct {
 	Publish []string
 	// Subscribe lists its subscriptions.
 	Subscribe []SubscriptionNeeds
+	// Request lists the topics that it gives to [Client.Request].
+	Request []string
+	// Respond lists its calls to [Client.Respond].
+	Respond []SubscriptionNeeds
 	// ProducerGroups lists the groups that it gives to [Client.TxProducer].
 	ProducerGroups []string
 	// User, if set, is the application's account, which is to be granted all this.
@@ -70,13 +74,13 @@ func (c *Client) usageOf(needs Needs) (driver.Usage, error) {
 		}
 	}
 
-	for _, topic := range needs.Publish {
+	for _, topic := range slices.Concat(needs.Publish, needs.Request) {
 		if err := driver.CheckName("topic", topic); err != nil {
 			return usage, err
 		}
 		publish(driver.Address{Topic: topic})
 	}
-	for _, sub := range needs.Subscribe {
+	for _, sub := range slices.Concat(needs.Subscribe, needs.Respond) {
 		queue, settings, err := resolveSubscription(sub.Topic, sub.Group, sub.Options)
 		if err != nil {
 			return usage, err
@@ -85,6 +89,15 @@ func (c *Client) usageOf(needs Needs) (driver.Usage, error) {
 			return usage, err
 		}
 		receive(queue, settings)
+	}
+	replied := slices.Clone(needs.Request)
+	for _, sub := range needs.Respond {
+		replied = append(replied, sub.Topic)
+		publish(driver.Address{Topic: repliesOf(sub.Topic).Topic})
+	}
+	slices.Sort(replied)
+	for _, topic := range slices.Compact(replied) {
+		receive(repliesOf(topic), subscribeSettings{mode: driver.Private})
 	}
 	for _, group := range needs.ProducerGroups {
 		if err := driver.CheckName("producer group", group); err != nil {

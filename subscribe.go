@@ -23,6 +23,7 @@ type subscribeSettings struct {
 	tags        []string
 	mode        driver.Mode
 	brake       backoff.Policy // zero without WithBackoff
+	batch       batchSettings
 
 	// internal subscriptions are the library's own, and call no hooks.
 	internal bool
@@ -145,15 +146,20 @@ func WithBackoff(multiplier, maximum time.Duration) SubscribeOption {
 // has returned, also while it has no member. ctx bounds this call alone.
 func (c *Client) Subscribe(ctx context.Context, topic, group string, h Handler, opts ...SubscribeOption) (Subscription, error) {
 	queue, settings, err := resolveSubscription(topic, group, opts)
-	if err != nil {
+	if err := cmp.Or(err, settings.refuseBatches()); err != nil {
 		return nil, err
 	}
 	if f, isFunc := h.(HandlerFunc); h == nil || isFunc && f == nil {
 		return nil, fmt.Errorf("%w: Subscribe needs a handler", ErrInvalid)
 	}
-	s, err := c.subscribeAt(ctx, handlerStage, queue, group, c.settings.wrap(h), settings)
+	return c.subscribeUser(ctx, queue, group, c.settings.wrap(h), settings)
+}
+
+// subscribeUser starts a subscription that runs a user's code.
+func (c *Client) subscribeUser(ctx context.Context, queue driver.Address, group string, h Handler, settings subscribeSettings) (Subscription, error) {
+	s, err := c.subscribeAt(ctx, handlerStage, queue, group, h, settings)
 	if err != nil {
-		return nil, fmt.Errorf("subscribe to %s as %s: %w", topic, group, err)
+		return nil, fmt.Errorf("subscribe to %s as %s: %w", queue.Topic, group, err)
 	}
 	return s, nil
 }
