@@ -68,6 +68,7 @@ func (c *cluster) discover(ctx context.Context) error {
 	if len(listed) > 0 { // a lookupd that has just restarted knows nobody
 		for _, n := range c.update(listed) {
 			c.Logger.Info("mq: an nsqd has left", "address", n.address)
+			c.failOver(n)
 			n.close()
 		}
 	}

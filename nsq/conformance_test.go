@@ -3,6 +3,7 @@ package nsq_test
 import (
 	"context"
 	"net/url"
+	"os"
 	"testing"
 	"time"
 
@@ -11,16 +12,23 @@ import (
 	"github.com/mq/mq/nsq"
 )
 
+// conformanceURL names the suite's nsqd, also to the suite's child processes. It
+// is a fresh one, because nsqd's timers slow down as channels pile up.
+const conformanceURL = "MQ_TEST_NSQ_CONFORMANCE"
+
 func TestConformance(t *testing.T) {
-	shared := testbroker.URL(t, testbroker.NSQ)
-	parsed, err := url.Parse(shared)
+	if os.Getenv(conformanceURL) == "" {
+		n := testbroker.StartNSQD(t)
+		t.Setenv(conformanceURL, "nsq://:"+secret+"@"+n.Addr+"?nsqd_http="+n.HTTPAddr)
+	}
+	broker, err := url.Parse(os.Getenv(conformanceURL))
 	must(t, err)
 	mqtest.Run(t, mqtest.Broker{
 		Driver:         nsq.Driver,
-		URL:            shared,
+		URL:            broker.String(),
 		MessageTimeout: 2 * time.Second,
 		PublishPlain: func(_ context.Context, topic string, body []byte) error {
-			return publishStock(parsed.Host, topic, body)
+			return publishStock(broker.Host, topic, body)
 		},
 		StartServer: func(t *testing.T) (string, mqtest.Server) {
 			n := testbroker.StartNSQD(t)

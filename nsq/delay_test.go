@@ -3,6 +3,7 @@ package nsq_test
 import (
 	"context"
 	"errors"
+	"sync"
 	"testing"
 	"time"
 
@@ -14,6 +15,24 @@ import (
 
 // slack is well under the 5 s by which nsqd's own timers can be late.
 const slack = 2 * time.Second
+
+// These mostly wait, and t.Parallel would allow only one for each core.
+func TestDelays(t *testing.T) {
+	t.Parallel()
+	var running sync.WaitGroup
+	for name, test := range map[string]func(*testing.T){
+		"ShortDelaysOnANewChannelAreOnTime":            shortDelaysOnANewChannelAreOnTime,
+		"ALongDelayWaitsInNSQD":                        aLongDelayWaitsInNSQD,
+		"ADelayOutlastsMaxReqTimeout":                  aDelayOutlastsMaxReqTimeout,
+		"OutlastARestartWithNoMemoryQueue":             delaysOutlastARestart(0),
+		"OutlastARestartWithATinyMemoryQueue":          delaysOutlastARestart(5),
+		"ADelayRunsWhileTheTopicHasNoGroup":            aDelayRunsWhileTheTopicHasNoGroup,
+		"MessagesInTheirLastSecondsLeaveRoomForOthers": messagesInTheirLastSecondsLeaveRoomForOthers,
+	} {
+		running.Go(func() { t.Run(name, test) })
+	}
+	running.Wait()
+}
 
 func publishAt(t *testing.T, client *mq.Client, topic string, due time.Time, count int) {
 	t.Helper()
@@ -38,8 +57,7 @@ func (a arrivals) expectAt(t *testing.T, due time.Time, count int) {
 }
 
 // A new nsqd looks at no channel's timers for its first 5 s.
-func TestShortDelaysOnANewChannelAreOnTime(t *testing.T) {
-	t.Parallel()
+func shortDelaysOnANewChannelAreOnTime(t *testing.T) {
 	client := open(t, testbroker.StartNSQD(t).URL)
 	got := make(arrivals, 2)
 	_, err := client.Subscribe(t.Context(), "t", "g", mq.HandlerFunc(func(ctx context.Context, d *mq.Delivery) error {
@@ -57,8 +75,7 @@ func TestShortDelaysOnANewChannelAreOnTime(t *testing.T) {
 	}
 }
 
-func TestALongDelayWaitsInNSQD(t *testing.T) {
-	t.Parallel()
+func aLongDelayWaitsInNSQD(t *testing.T) {
 	n := testbroker.StartNSQD(t)
 	client, count := open(t, n.URL), counter(t, n)
 	must(t, client.EnsureGroup(t.Context(), "t", "g"))
@@ -70,8 +87,7 @@ func TestALongDelayWaitsInNSQD(t *testing.T) {
 	eventually(t, "REQ has deferred the rest", func() bool { return count("t", "g").Delayed == 5 })
 }
 
-func TestADelayOutlastsMaxReqTimeout(t *testing.T) {
-	t.Parallel()
+func aDelayOutlastsMaxReqTimeout(t *testing.T) {
 	var wire tap
 	client := open(t, testbroker.StartNSQD(t, func(o *nsqd.Options) {
 		o.MaxReqTimeout, o.QueueScanRefreshInterval, o.QueueScanInterval = 10*time.Millisecond, 50*time.Millisecond, 5*time.Millisecond
@@ -85,27 +101,22 @@ func TestADelayOutlastsMaxReqTimeout(t *testing.T) {
 	}
 }
 
-func TestDelaysOutlastARestartWithATinyMemoryQueue(t *testing.T) {
-	t.Parallel()
-	for name, size := range map[string]int64{"none": 0, "five": 5} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			n := testbroker.StartNSQD(t, func(o *nsqd.Options) { o.MemQueueSize = size })
-			client, count := open(t, n.URL), counter(t, n)
-			got := subscribe(t, client, "t", "g")
-			due := time.Now().Add(11 * time.Second)
-			publishAt(t, client, "t", due, 200)
-			eventually(t, "all are deferred", func() bool { return count("t", "g").Delayed == 200 })
-			must(t, n.Stop())
-			must(t, n.Start())
-			got.expectAt(t, due, 200)
-		})
+func delaysOutlastARestart(size int64) func(*testing.T) {
+	return func(t *testing.T) {
+		n := testbroker.StartNSQD(t, func(o *nsqd.Options) { o.MemQueueSize = size })
+		client, count := open(t, n.URL), counter(t, n)
+		got := subscribe(t, client, "t", "g")
+		due := time.Now().Add(11 * time.Second)
+		publishAt(t, client, "t", due, 200)
+		eventually(t, "all are deferred", func() bool { return count("t", "g").Delayed == 200 })
+		must(t, n.Stop())
+		must(t, n.Start())
+		got.expectAt(t, due, 200)
 	}
 }
 
 // DPUB would start its timer only when the group comes.
-func TestADelayRunsWhileTheTopicHasNoGroup(t *testing.T) {
-	t.Parallel()
+func aDelayRunsWhileTheTopicHasNoGroup(t *testing.T) {
 	client := open(t, testbroker.StartNSQD(t).URL)
 	due := time.Now().Add(9 * time.Second)
 	publishAt(t, client, "t", due, 1)
@@ -113,8 +124,7 @@ func TestADelayRunsWhileTheTopicHasNoGroup(t *testing.T) {
 	subscribe(t, client, "t", "g").expectAt(t, due, 1)
 }
 
-func TestMessagesInTheirLastSecondsLeaveRoomForOthers(t *testing.T) {
-	t.Parallel()
+func messagesInTheirLastSecondsLeaveRoomForOthers(t *testing.T) {
 	n := testbroker.StartNSQD(t, func(o *nsqd.Options) { o.MaxRdyCount = 100 })
 	client := open(t, n.URL)
 	got := subscribe(t, client, "t", "g")

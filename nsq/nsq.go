@@ -21,8 +21,10 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
 	"github.com/mq/mq/nsq/internal/envelope"
 )
 
@@ -31,8 +33,12 @@ var Driver driver.Driver = nsqDriver{}
 
 func init() { driver.Register("nsq", Driver) }
 
-// pipeline lets one batch be encoded and sent while nsqd stores another.
-const pipeline = 2
+const (
+	// pipeline lets one batch be encoded and sent while nsqd stores another.
+	pipeline = 2
+
+	pingHeadStart = 100 * time.Millisecond
+)
 
 var errClosed = fmt.Errorf("%w: NSQ connection", driver.ErrClosed)
 
@@ -76,11 +82,18 @@ func (c *conn) Capabilities() driver.Capabilities {
 	}
 }
 
-// Ping logs in afresh, since no harmless command has a reply.
+// Ping logs in afresh, since no harmless command has a reply. Any node will do,
+// but the others are troubled only if the one that we publish to is slow or down.
 func (c *conn) Ping(ctx context.Context) error {
 	ctx, cancel := c.bind(ctx)
 	defer cancel()
+	first := c.publishing.Load()
 	_, err := survey(ctx, c.members(), 0, func(ctx context.Context, n *node) (struct{}, error) {
+		if n != first {
+			if err := backoff.Sleep(ctx, pingHeadStart); err != nil {
+				return struct{}{}, err
+			}
+		}
 		socket, err := n.dial(ctx, c.login())
 		if err == nil {
 			socket.Close()

@@ -36,7 +36,10 @@ func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 func (c *conn) send(ctx context.Context, p *plan, batch []*driver.Outgoing) (again []*driver.Outgoing, cause error) {
 	n, publisher, err := c.reach(ctx)
 	if err != nil {
-		failAll(batch, fmt.Errorf("%w: %w", driver.ErrUnavailable, err))
+		if !errors.Is(err, driver.ErrUnavailable) { // even a refused login may be the auth server's outage
+			err = fmt.Errorf("%w: %w", driver.ErrUnavailable, err)
+		}
+		failAll(batch, err)
 		return nil, nil
 	}
 	defer p.reset()

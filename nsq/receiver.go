@@ -47,6 +47,7 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	c.receiversMu.Lock()
 	if c.receivers == nil {
 		c.receiversMu.Unlock()
+		r.stop()
 		return nil, errClosed
 	}
 	c.receivers[r] = true

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -52,7 +53,7 @@ func survey[S, V any](ctx context.Context, servers []S, patience time.Duration, 
 
 // census is a survey in which every server must succeed.
 func census[S, V any](ctx context.Context, servers []S, ask func(context.Context, S) (V, error)) ([]V, error) {
-	const forever = time.Duration(1<<63 - 1)
+	const forever = math.MaxInt64
 	answers, err := survey(ctx, servers, forever, ask)
 	values := make([]V, len(answers))
 	for i, a := range answers {
