@@ -54,7 +54,7 @@ func (s *subscription) State() State {
 		return StateClosed
 	case s.stopping:
 		return StateDraining
-	case s.session.failure != nil || !s.session.connected:
+	case s.session.failure != nil, !s.session.connected, s.session.reconnector != nil && !s.session.reconnector.Connected():
 		return StateReconnecting
 	case s.paused:
 		return StatePaused

@@ -24,6 +24,7 @@ type session struct {
 	// The rest is guarded by the subscription's mutex.
 	answers
 	deferrer    driver.Deferrer
+	reconnector driver.Reconnector
 	connected   bool
 	leases      list.List[lease]
 	arrivals    uint64

@@ -97,6 +97,7 @@ func (s *subscription) connect(ctx context.Context) error {
 	defer s.mu.Unlock()
 	se.receiver, se.connected = receiver, true
 	se.deferrer, _ = receiver.(driver.Deferrer)
+	se.reconnector, _ = receiver.(driver.Reconnector)
 	return nil
 }
 

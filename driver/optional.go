@@ -18,6 +18,14 @@ type Deferrer interface {
 	Defer(receipt Receipt, until time.Time)
 }
 
+// Reconnector is a [Receiver] that outlives the loss of all its connections, and
+// so does not tell of that through [Inbox.Fail].
+type Reconnector interface {
+	// Connected reports whether any is up. It may be called at any time, also
+	// beside the Receiver's other methods, and must take no lock.
+	Connected() bool
+}
+
 // Vetter is a [Conn] that refuses some valid messages, such as delayed ones on
 // certain topics. mq asks before it prepares a transaction that it will later
 // commit through Publish.
