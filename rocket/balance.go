@@ -1,6 +1,7 @@
 package rocket
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -87,7 +88,7 @@ func (m *member) enrol(ctx context.Context) error {
 	m.self, m.beaten = identity{receiver: r.id, session: newID()}, time.Time{}
 	if _, _, err := m.muster(ctx); err != nil {
 		if errors.Is(err, errUnlisted) { // a heartbeat for a missing group succeeds
-			return errors.Join(err, m.control.checkRead(ctx, r.topic.name, r.members))
+			return cmp.Or(m.control.checkRead(ctx, r.topic.name, r.members), err)
 		}
 		return err
 	}

@@ -18,9 +18,11 @@ import (
 // brokerGrace is how long the other brokers are waited for once one has answered.
 const brokerGrace = 2 * time.Second
 
-// hello withdraws nobody from nothing. Every broker and the proxy answer it, and
-// check the signature, but want no grant for it.
-var hello = &remoting.Request{Code: remoting.Unregister, Fields: []remoting.Field{remoting.Text("clientID", "mq")}}
+// hello leaves a producer group that nobody has joined. Every broker and the proxy
+// answer it, and check the signature, but want no grant for it.
+var hello = &remoting.Request{Code: remoting.Unregister, Fields: []remoting.Field{
+	remoting.Text("clientID", "mq"), remoting.Text(string(producer), driver.Derive("probe", "nobody")),
+}}
 
 // broker is a named share of the cluster's queues, served by whichever address
 // is its master.

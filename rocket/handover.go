@@ -75,12 +75,10 @@ func (m *member) giveUp(ctx context.Context, q *queue) error {
 		}
 	}
 	r.mu.Lock()
-	floor, stored := q.floor(), q.stored
+	floor := q.floor()
 	r.mu.Unlock()
-	if floor != stored {
-		if err := m.store(ctx, q, floor); err != nil {
-			return err
-		}
+	if err := m.store(ctx, q, floor); err != nil {
+		return err
 	}
 	// Once the unlock is on its way, the queue is another's whatever the reply.
 	r.mu.Lock()

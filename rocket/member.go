@@ -69,12 +69,13 @@ func (m *member) private() bool { return m.receiver.mode == driver.Private }
 func (m *member) join(ctx context.Context) (err error) {
 	r := m.receiver
 	defer func() {
-		if err != nil {
-			m.atStart = 0
-			m.disconnect()
-			for _, t := range r.topics() {
-				t.heed(err)
-			}
+		if m.atStart = 0; err == nil {
+			r.joined.Add(1)
+			return
+		}
+		m.disconnect()
+		for _, t := range r.topics() {
+			t.heed(err)
 		}
 	}()
 	if m.control, err = m.broker.dial(ctx, func(*remoting.Command) { signal(m.changed) }); err != nil {
@@ -104,6 +105,7 @@ func (m *member) join(ctx context.Context) (err error) {
 
 func (m *member) serve(ctx context.Context, quit <-chan struct{}) error {
 	defer m.disconnect()
+	defer m.receiver.joined.Add(-1)
 	control := m.control
 	ctx, stop := whileConnected(ctx, control, m.pulls)
 	defer stop()

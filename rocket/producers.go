@@ -83,7 +83,7 @@ func (p *producers) brokers(ctx context.Context) []*broker {
 }
 
 // handOver gives a half message to mq, once however often the broker offers it.
-func (p *producers) handOver(ctx context.Context, record *remoting.Record) error {
+func (p *producers) handOver(ctx context.Context, from *broker, record *remoting.Record) error {
 	stored := record.Properties.Get(primitive.PropertyRealTopic)
 	topic, ours := p.client.namespace.plain(stored)
 	d := decode(record)
@@ -93,10 +93,13 @@ func (p *producers) handOver(ctx context.Context, record *remoting.Record) error
 	if d.Unreadable != nil {
 		return d.Unreadable
 	}
+	token := record.Properties.Get(propertyHalf)
 	adopt := func() error {
+		if token != "" && from.hasCommitted(ctx, stored, record.Properties.Get(propertyID), token) {
+			return nil
+		}
 		return p.adopt(ctx, &driver.Outgoing{Message: d.Message, To: driver.Address{Topic: topic}})
 	}
-	token := record.Properties.Get(propertyHalf)
 	if token == "" {
 		return adopt()
 	}
@@ -212,7 +215,7 @@ func (g *guardian) answer(ctx context.Context, check *remoting.Command) error {
 	if err := cmp.Or(failures[:]...); err != nil {
 		return err
 	}
-	if err := g.handOver(ctx, &record); err != nil {
+	if err := g.handOver(ctx, g.broker, &record); err != nil {
 		return err
 	}
 	return h.Rollback(ctx)
@@ -249,7 +252,7 @@ func (g *guardian) sweep(ctx context.Context, quit <-chan struct{}) error {
 			if record.Properties.Get(primitive.PropertyProducerGroup) != g.group {
 				return nil
 			}
-			return g.handOver(ctx, &record)
+			return g.handOver(ctx, g.broker, &record)
 		}); err != nil {
 			return err
 		}

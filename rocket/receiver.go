@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -20,6 +21,8 @@ type receiver struct {
 	tags  string // as the broker filters by them
 	id    int64
 	began time.Time
+	// joined counts the members that are connected.
+	joined atomic.Int32
 
 	// mu guards what follows, every queue, and the use of inbox.
 	mu         sync.Mutex
@@ -119,6 +122,10 @@ func (r *receiver) brokers(ctx context.Context) []*broker {
 	}
 	return brokers
 }
+
+// Connected stands in for Inbox.Fail, after which a new receiver would have to
+// share the queues with its predecessor until the broker noticed that it had gone.
+func (r *receiver) Connected() bool { return r.joined.Load() > 0 }
 
 func (r *receiver) Ack(receipts []driver.Receipt) {
 	r.settle(receipts, (*queue).finish)

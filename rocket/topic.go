@@ -205,16 +205,24 @@ func (t *topic) createOn(ctx context.Context, s *session, by creation) error {
 		if by == onFirstUse && !s.createsTopics {
 			return missing("topic", t.name, "autoCreateTopicEnable is off")
 		}
-		_, err = s.ask(ctx, remoting.CreateTopic,
-			remoting.Text("topic", t.name), remoting.Text("defaultTopic", templateTopic),
-			remoting.Number("readQueueNums", t.client.queues), remoting.Number("writeQueueNums", t.client.queues),
-			remoting.Number("perm", permRead|permWrite), remoting.Text("topicFilterType", "SINGLE_TAG"), remoting.Text("order", "false"),
-			remoting.Text("attributes", "+message.type="+string(t.bestType(s.allowsMixed))))
+		_, err = s.Call(ctx, t.createRequest(t.bestType(s.allowsMixed)))
 	}
 	if by == onFirstUse && remoting.Refused(err, remoting.NoPermission) {
-		return t.checkWrite(ctx, s) // a send creates the topic, where the operator allows that
+		// A send creates the topic, where the operator allows that.
+		if err = t.checkWrite(ctx, s); remoting.Refused(err, remoting.NoPermission) {
+			return missing("topic", t.name, "this user may not create one")
+		}
 	}
 	return err
+}
+
+func (t *topic) createRequest(allowed messageType) *remoting.Request {
+	return &remoting.Request{Code: remoting.CreateTopic, Fields: []remoting.Field{
+		remoting.Text("topic", t.name), remoting.Text("defaultTopic", templateTopic),
+		remoting.Number("readQueueNums", t.client.queues), remoting.Number("writeQueueNums", t.client.queues),
+		remoting.Number("perm", permRead|permWrite), remoting.Text("topicFilterType", "SINGLE_TAG"),
+		remoting.Text("order", "false"), remoting.Text("attributes", "+message.type="+string(allowed)),
+	}}
 }
 
 // checkGrant finds out whether this user may send to the topic, unless that is known.

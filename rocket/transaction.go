@@ -3,6 +3,7 @@ package rocket
 import (
 	"context"
 	"fmt"
+	"math"
 	"strconv"
 
 	"github.com/apache/rocketmq-client-go/v2/primitive"
@@ -75,4 +76,28 @@ func (h *half) end(ctx context.Context, outcome int) error {
 		remoting.Number("commitOrRollback", outcome), remoting.Text("fromTransactionCheck", strconv.FormatBool(h.checked)),
 		remoting.Text("msgId", h.id), remoting.Text("transactionId", h.id))
 	return sendError(err, h.topic)
+}
+
+// hasCommitted looks in the broker's index for the message of a half. A busy
+// broker asks about halves whose commits it has confirmed but not yet noted, and
+// the checker's answer would publish them again. In doubt, as for a user who may
+// not read the topic, it says no.
+func (b *broker) hasCommitted(ctx context.Context, topic, id, token string) bool {
+	s, err := b.session(ctx)
+	if err != nil || id == "" {
+		return false
+	}
+	const namesakes = 3 // as many of the largest messages as a frame holds
+	reply, err := s.ask(ctx, remoting.QueryMessages, remoting.Text("topic", topic), remoting.Text("key", id),
+		remoting.Number("maxNum", namesakes), remoting.Text("beginTimestamp", "0"), remoting.Number("endTimestamp", int64(math.MaxInt64)))
+	if err != nil {
+		return false
+	}
+	for rest := reply.Body; len(rest) > 0; {
+		var record remoting.Record
+		if record, rest, _ = remoting.NextRecord(rest); string(record.Topic) == topic && record.Properties.Get(propertyHalf) == token {
+			return true
+		}
+	}
+	return false
 }

@@ -17,6 +17,7 @@ type Code int
 // The requests that this client sends or receives.
 const (
 	Pull             Code = 11
+	QueryMessages    Code = 12
 	QueryOffset      Code = 14
 	StoreOffset      Code = 15
 	CreateTopic      Code = 17

@@ -1,0 +1,172 @@
+package rocket
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/testbroker"
+	"github.com/mq/mq/mqtest"
+	"github.com/mq/mq/rocket/internal/remoting"
+)
+
+func needProxy(t *testing.T) {
+	if os.Getenv("ROCKETMQ_PROXY") == "" {
+		t.Skip("rocketmq-proxy listens on every interface, so it starts only with ROCKETMQ_PROXY=1")
+	}
+}
+
+// operated stands in for an operator, who makes each topic and group through
+// the name server in URL key admin just before a client of the proxy needs it.
+type operated struct {
+	transactionless
+	admin driver.Config
+}
+
+// transactionless is all that the driver is through the proxy.
+type transactionless interface {
+	driver.Conn
+	driver.Vetter
+	driver.Inspector
+}
+
+type operatedDriver struct{}
+
+var made sync.Map
+
+func (operatedDriver) Keys() []string { return append(Driver.Keys(), "admin") }
+
+func (operatedDriver) Open(ctx context.Context, cfg driver.Config) (driver.Conn, error) {
+	c, err := Driver.Open(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	return operated{c.(*conn), driver.Config{
+		Hosts: cfg.Params.List("admin"), Dial: new(net.Dialer).DialContext, Logger: slog.New(slog.DiscardHandler),
+		DialTimeout: longWait, WriteTimeout: longWait, Heartbeat: longWait,
+	}}, nil
+}
+
+// provide leaves a failure for the client to find.
+func (o operated) provide(ctx context.Context, usage driver.Usage) {
+	key := fmt.Sprint(o.admin.Hosts, usage)
+	if _, done := made.Load(key); done {
+		return
+	}
+	if admin, err := Driver.Open(ctx, o.admin); err == nil {
+		defer admin.Close()
+		if admin.(driver.Provisioner).Provision(ctx, usage) == nil {
+			made.Store(key, true)
+		}
+	}
+}
+
+func (o operated) Publish(ctx context.Context, batch []*driver.Outgoing) {
+	for _, messages := range byAddress(batch) {
+		o.provide(ctx, driver.Usage{Publishes: []driver.Address{messages[0].To}})
+	}
+	o.transactionless.Publish(ctx, batch)
+}
+
+func (o operated) Vet(ctx context.Context, msg *driver.Outgoing) error {
+	o.provide(ctx, driver.Usage{Publishes: []driver.Address{msg.To}})
+	return o.transactionless.Vet(ctx, msg)
+}
+
+func (o operated) Declare(ctx context.Context, group driver.Address) error {
+	o.provide(ctx, driver.Usage{Receives: []driver.Intake{{Address: group}}})
+	return o.transactionless.Declare(ctx, group)
+}
+
+func (o operated) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
+	o.provide(ctx, driver.Usage{Receives: []driver.Intake{intake}})
+	return o.transactionless.Receive(ctx, intake, inbox)
+}
+
+func TestProxyConformance(t *testing.T) {
+	needProxy(t)
+	start := func(t *testing.T) (string, mqtest.Server) {
+		cluster := testbroker.StartRocket(t, testbroker.RocketOptions{Version: "5.5.1", Brokers: []testbroker.BrokerOptions{
+			{NoAutoCreate: true, Properties: []string{"enableMixedMessageType=true"}},
+		}})
+		return cluster.StartProxy(t).URL + "?admin=" + cluster.NameServers[0].Addr, cluster.Brokers[0]
+	}
+	// The suite runs this test again in child processes, which share its proxy.
+	const variable = "MQ_TEST_ROCKET_PROXY"
+	if os.Getenv(variable) == "" {
+		url, _ := start(t)
+		t.Setenv(variable, url)
+	}
+	url := os.Getenv(variable)
+	proxy, _, _ := strings.Cut(url, "?")
+	mqtest.Run(t, mqtest.Broker{
+		Driver: operatedDriver{}, URL: url, MessageTimeout: 2 * time.Second, StartServer: start,
+		PublishPlain: newStock(t, proxy).sendBody, Limits: mqtest.Limits{Takeover: silentTakeover},
+	})
+}
+
+func TestProxyWithSingleTypes(t *testing.T) {
+	needProxy(t)
+	t.Parallel()
+	cluster := testbroker.StartRocket(t, testbroker.RocketOptions{Version: "5.5.1", Brokers: []testbroker.BrokerOptions{{NoAutoCreate: true}}})
+	url, admin := cluster.StartProxy(t).URL, openDriver(t, testConfig(t, cluster.URL))
+	s, err := admin.knownBrokers()[0].session(t.Context())
+	must(t, err)
+	provision := func(t *testing.T, kind messageType) (topic string) {
+		topic = unique("typed")
+		must(t, admin.Provision(t.Context(), subscription(topic, "g")))
+		_, err := s.Call(t.Context(), admin.topicFor(driver.Address{Topic: topic}).createRequest(kind))
+		must(t, err)
+		return topic
+	}
+	c := open(t, url)
+
+	for _, kind := range []messageType{typeNormal, typeFIFO} {
+		t.Run(string(kind), func(t *testing.T) {
+			topic := provision(t, kind)
+			retriesAndBuries(t, c, topic, "g")
+			got := subscribe(t, c, topic, "g", nil)
+			_, err := c.Publish(t.Context(), topic, mq.Message{Body: []byte("delayed"), Delay: time.Second})
+			wantError(t, err, driver.ErrUnsupported, string(kind), "MIXED")
+			delayed := &driver.Outgoing{To: driver.Address{Topic: topic}, Message: driver.Message{DueAt: time.Now().Add(time.Hour)}}
+			wantError(t, openDriver(t, testConfig(t, url)).Vet(t.Context(), delayed), driver.ErrUnsupported, string(kind))
+			publish(t, c, topic, text("last"))
+			if got.await(t, "last"); got.distinct() != 1 {
+				t.Error("something that was refused has been delivered")
+			}
+		})
+	}
+	t.Run("DELAY", func(t *testing.T) {
+		topic := provision(t, typeDelay)
+		retriesAndBuries(t, c, topic, "g")
+		delaysAreKept(t, c, topic, subscribe(t, c, topic, "g", nil), 0, 700*time.Millisecond)
+	})
+	t.Run("TRANSACTION", func(t *testing.T) {
+		_, err := c.Publish(t.Context(), provision(t, "TRANSACTION"), text("m"))
+		wantError(t, err, driver.ErrUnsupported, "TRANSACTION", "MIXED")
+	})
+	t.Run("MissingTopic", func(t *testing.T) {
+		_, err := c.Subscribe(t.Context(), "absent", "g", mq.HandlerFunc(ignore))
+		wantError(t, err, driver.ErrDenied, `"absent"`)
+	})
+	// This is why the driver is no Transactor through the proxy.
+	t.Run("ConfirmsACommitOfNothing", func(t *testing.T) {
+		topic := provision(t, "TRANSACTION")
+		commit := func(c *conn) error {
+			r, err := c.topicFor(driver.Address{Topic: topic}).find(t.Context())
+			must(t, err)
+			return (&half{broker: r.targets[0].broker, topic: topic, group: "shop", id: "never-prepared", logOffset: 1 << 50}).Commit(t.Context())
+		}
+		if direct, proxied := commit(admin), commit(openDriver(t, testConfig(t, url))); !remoting.Refused(direct, remoting.SystemError) || proxied != nil {
+			t.Errorf("the broker said %v, and the proxy %v", direct, proxied)
+		}
+	})
+}

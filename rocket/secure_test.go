@@ -1,0 +1,170 @@
+package rocket
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/testbroker"
+	"github.com/mq/mq/rocket/internal/remoting"
+)
+
+const (
+	createUser  remoting.Code = 3001
+	appPassword               = "p@ss/w:rd?#%"
+)
+
+// lockedDown is a broker with TLS and ACL that creates nothing by itself.
+type lockedDown struct {
+	url   string
+	ca    *testbroker.CA
+	admin *conn
+}
+
+func TestLockedDown(t *testing.T) {
+	t.Parallel()
+	l := lockedDown{ca: testbroker.NewCA(t)}
+	l.url = testbroker.StartRocket(t, testbroker.RocketOptions{
+		Version: "5.5.1", TLS: l.ca, Brokers: []testbroker.BrokerOptions{{ACL: true, NoAutoCreate: true}},
+	}).URL
+	cfg := testConfig(t, l.url)
+	cfg.Username, cfg.Password = testbroker.User, driver.NewSecret(testbroker.Password)
+	l.admin = openDriver(t, cfg)
+
+	t.Run("TLSVerifies", l.verifies)
+	t.Run("WrongPassword", l.wrongPassword)
+	t.Run("WorksOnceProvisioned", l.works)
+	t.Run("NamesWhatIsMissing", l.namesWhatIsMissing)
+}
+
+func (l lockedDown) session(t *testing.T) *session {
+	s, err := l.admin.knownBrokers()[0].session(t.Context())
+	must(t, err)
+	return s
+}
+
+// newUser returns a user without any grant.
+func (l lockedDown) newUser(t *testing.T) string {
+	user := unique("app")
+	_, err := l.session(t).Call(t.Context(), &remoting.Request{
+		Code: createUser, Fields: []remoting.Field{remoting.Text("username", user)},
+		Body: mustJSON(map[string]string{"username": user, "password": appPassword, "userType": "Normal"}),
+	})
+	must(t, err)
+	return user
+}
+
+func (l lockedDown) open(t *testing.T, user string) *mq.Client {
+	return open(t, l.url, mq.WithCredentials(user, appPassword), mq.WithTLS(l.ca.ClientConfig()))
+}
+
+func (l lockedDown) verifies(t *testing.T) {
+	wrongName := l.ca.ClientConfig()
+	wrongName.ServerName = "other.test"
+	for _, settings := range []*tls.Config{testbroker.NewCA(t).ClientConfig(), wrongName} {
+		_, err := mq.Open(t.Context(), l.url, mq.WithCredentials(testbroker.User, testbroker.Password), mq.WithTLS(settings))
+		if _, ok := errors.AsType[*tls.CertificateVerificationError](err); !ok {
+			t.Errorf("got %v, want the certificate refused", err)
+		}
+	}
+	url := strings.Replace(l.url, "//", "//"+testbroker.User+":"+testbroker.Password+"@", 1) + "?tls_ca=" + l.ca.File
+	must(t, open(t, url).Ping(t.Context()))
+}
+
+func (l lockedDown) wrongPassword(t *testing.T) {
+	for _, opts := range [][]mq.Option{{mq.WithCredentials(testbroker.User, "marker-secret")}, {mq.WithCredentials("nobody", "marker-secret")}, nil} {
+		_, err := mq.Open(t.Context(), l.url, opts...)
+		if wantError(t, err, driver.ErrDenied); strings.Contains(err.Error(), "marker-secret") {
+			t.Errorf("%q shows the password", err)
+		}
+	}
+}
+
+func (l lockedDown) works(t *testing.T) {
+	topic, user := unique("orders"), l.newUser(t)
+	usage := subscription(topic, "g")
+	usage.User, usage.ProducerGroups = user, []string{"shop"}
+	usage.Receives = append(usage.Receives, driver.Intake{Address: driver.Address{Topic: topic}, Mode: driver.Private})
+	must(t, l.admin.Provision(t.Context(), usage))
+	// A later plan adds to the grants of an earlier one.
+	must(t, l.admin.Provision(t.Context(), driver.Usage{User: user, Publishes: usage.Publishes}))
+
+	c := l.open(t, user)
+	live := subscribe(t, c, topic, "live", nil, mq.WithBroadcast())
+	retriesAndBuries(t, c, topic, "g")
+	live.await(t, "bad")
+	got := subscribe(t, c, topic, "g", nil)
+	delaysAreKept(t, c, topic, got, 300*time.Millisecond)
+
+	cfg := testConfig(t, l.url)
+	cfg.Username, cfg.Password = user, driver.NewSecret(appPassword)
+	shop, offered := joinProducers(t, openDriver(t, cfg), "shop")
+	must(t, prepare(t, shop, topic, "committed").Commit(t.Context()))
+	got.await(t, "committed")
+	prepare(t, shop, topic, "undecided")
+	eventually(t, "the broker asks about the half", func() bool { return offered.count("undecided") > 0 })
+
+	// Provisioning fixes where a group starts, which its user could not work out.
+	late := subscription(topic, "late")
+	late.User = user
+	must(t, l.admin.Provision(t.Context(), late))
+	publish(t, c, topic, text("new"))
+	joined := subscribe(t, c, topic, "late", nil)
+	if joined.await(t, "new"); joined.distinct() != 1 {
+		t.Errorf("the late group got %d messages, want 1", joined.distinct())
+	}
+}
+
+// namesWhatIsMissing leaves out each thing of a plan in turn.
+func (l lockedDown) namesWhatIsMissing(t *testing.T) {
+	usageOf := func(name string) driver.Usage {
+		usage := subscription(name, name)
+		return driver.Usage{Receives: usage.Receives[:1], ProducerGroups: []string{name}}
+	}
+	sample, err := l.admin.Plan(t.Context(), usageOf("x"))
+	must(t, err)
+	for omitted := range len(sample) + 1 {
+		name, user := fmt.Sprint("plan", omitted), l.newUser(t)
+		plan, err := l.admin.Plan(t.Context(), usageOf(name))
+		must(t, err)
+		l.createByHand(t, user, slices.Delete(slices.Clone(plan), omitted, min(omitted+1, len(plan))))
+
+		c := l.open(t, user)
+		_, err = c.Subscribe(t.Context(), name, name, mq.HandlerFunc(ignore))
+		if err == nil {
+			cfg := testConfig(t, l.url)
+			cfg.Username, cfg.Password = user, driver.NewSecret(appPassword)
+			_, err = transactor{openDriver(t, cfg)}.JoinProducers(t.Context(), name, func(context.Context, *driver.Outgoing) error { return nil })
+		}
+		if omitted == len(plan) {
+			must(t, err)
+			break
+		}
+		t.Logf("without %v: %v", plan[omitted], err)
+		wantError(t, err, driver.ErrDenied, `"`+plan[omitted].Name[strings.Index(plan[omitted].Name, ":")+1:]+`"`)
+		must(t, c.Close())
+	}
+}
+
+func (l lockedDown) createByHand(t *testing.T, user string, plan []driver.Resource) {
+	s, grants := l.session(t), map[string][]string{}
+	for _, r := range plan {
+		switch r.Kind {
+		case "topic":
+			_, err := (&topic{client: l.admin, name: r.Name}).create(t.Context(), nil, byAdministrator)
+			must(t, err)
+		case "group":
+			must(t, s.createGroups(t.Context(), strandedTopic, r.Name))
+		case "grant":
+			grants[r.Name] = strings.Split(r.Detail, ",")
+		}
+	}
+	must(t, s.grant(t.Context(), user, grants))
+}
