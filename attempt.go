@@ -30,6 +30,7 @@ type attempt struct {
 	realise  sync.Once
 
 	gathering *gathering // set in a batch
+	place     int        // in that batch
 
 	// The rest is guarded by the subscription's mutex.
 	node      list.Node[attempt]

@@ -19,7 +19,8 @@ type BatchHandler func(ctx context.Context, batch *Batch) error
 // Batch is the deliveries of one call to a [BatchHandler]. Its methods are safe for
 // concurrent use. A test can build one by hand.
 type Batch struct {
-	// Deliveries is never empty. The handler may sort or filter it.
+	// Deliveries is never empty, and is in the order of arrival. The handler may
+	// sort or filter it.
 	Deliveries []*Delivery
 
 	contexts map[*attempt]context.Context

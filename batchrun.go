@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -43,7 +44,8 @@ func (s *subscription) runBatch() {
 			break
 		}
 		a := s.start(l)
-		a.gathering, attempts = g, append(attempts, a)
+		a.gathering, a.place = g, len(attempts)
+		attempts = append(attempts, a)
 		if lastChance {
 			break
 		}
@@ -126,6 +128,7 @@ func (g *gathering) run(s *subscription, attempts []*attempt) {
 
 // callBatch calls the handler, and gives each seat its result.
 func (s *subscription) callBatch(seats []*seat) {
+	slices.SortStableFunc(seats, func(a, b *seat) int { return a.delivery.attempt.place - b.delivery.attempt.place })
 	batch := &Batch{Deliveries: make([]*Delivery, len(seats)), contexts: make(map[*attempt]context.Context, len(seats))}
 	for i, own := range seats {
 		batch.Deliveries[i], batch.contexts[own.delivery.attempt] = own.delivery, own.ctx
