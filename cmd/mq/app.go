@@ -1,0 +1,157 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"runtime/debug"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/mq/mq"
+)
+
+// grace is how long a command that is ending waits for the work under way.
+const grace = 10 * time.Second
+
+// process is all that a run takes from its surroundings.
+type process struct {
+	args           []string
+	getenv         func(name string) string
+	stdin          io.Reader
+	stdout, stderr io.Writer
+
+	stdinIsTerminal, stdoutIsTerminal, stderrIsTerminal bool
+}
+
+// app is what the commands share.
+type app struct {
+	process
+	console *console
+	url     string
+	json    bool
+	parsed  bool // cobra has accepted the command line
+}
+
+// run carries out a command line, and returns its exit code. Ending ctx is Ctrl-C.
+func run(ctx context.Context, p process) int {
+	secrets := secretsIn(p.args)
+	a := &app{process: p, console: &console{out: redactor{p.stderr, secrets}, terminal: p.stderrIsTerminal}}
+	root := a.root()
+	root.SetArgs(append([]string{}, p.args...)) // nil would mean os.Args
+	root.SetOut(redactor{p.stdout, secrets})
+	root.SetErr(a.console)
+
+	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil {
+		return exitOK
+	}
+	code := exitCode(err)
+	if !a.parsed {
+		code = exitUsage
+	}
+	if code != exitBrokenPipe {
+		a.console.say("mq: %s", strings.TrimPrefix(secrets.Replace(describe(err)), "mq: "))
+	}
+	if !a.parsed {
+		a.console.say("Usage: %s\nRun '%s --help' for more.", cmd.UseLine(), cmd.CommandPath())
+	}
+	return code
+}
+
+func (a *app) root() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "mq",
+		Short: "Publish, consume, inspect and move messages on NSQ, RabbitMQ and RocketMQ",
+		Long: `Publish, consume, inspect and move messages on NSQ, RabbitMQ and RocketMQ.
+
+Name the broker with MQ_URL or --url. Other users of a machine can see a flag,
+so a URL with a password belongs in MQ_URL.
+
+` + exitCodeHelp,
+		Example: `  export MQ_URL=nsq://localhost:4150    # or amqp://…, rocketmq://…
+  mq pub orders '{"order": 42}'
+  mq sub orders billing --count 1`,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	if build, ok := debug.ReadBuildInfo(); ok {
+		root.Version = build.Main.Version
+	}
+	// MQ_URL is not the flag's default, since help would show that.
+	root.PersistentFlags().StringVar(&a.url, "url", "", "the broker's `URL` (default $MQ_URL)")
+	root.PersistentFlags().BoolVar(&a.json, "json", false, "print one JSON object a line")
+	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
+	root.AddCommand(a.pubCommand(), a.subCommand(), a.pingCommand(), a.statsCommand(),
+		a.dlqCommand(), a.moveCommand(), a.benchCommand(), a.provisionCommand())
+	return root
+}
+
+// action adapts the body of a command to cobra.
+func (a *app) action(body func(ctx context.Context, args []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		a.parsed = true
+		// An unset variable in a script must not send it to the environment's broker.
+		for _, name := range []string{"url", "to"} {
+			if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed && flag.Value.String() == "" {
+				return usageError("--%s is empty", name)
+			}
+		}
+		a.url = cmp.Or(a.url, a.getenv("MQ_URL"))
+		return body(cmd.Context(), args)
+	}
+}
+
+// connected calls use with a client for the broker of --url.
+func (a *app) connected(ctx context.Context, use func(*mq.Client) error) error {
+	if a.url == "" {
+		return usageError("no broker: set MQ_URL or --url, as in nsq://localhost:4150, amqp://localhost or rocketmq://localhost")
+	}
+	return a.connectedTo(ctx, a.url, use)
+}
+
+func (a *app) connectedTo(ctx context.Context, url string, use func(*mq.Client) error) error {
+	client, err := mq.Open(ctx, url, mq.WithLogger(slog.New(slog.NewTextHandler(a.console, nil))))
+	if err != nil {
+		return err
+	}
+	err = use(client)
+
+	closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), grace)
+	defer cancel()
+	closeErr := client.Shutdown(closing)
+	if closeErr != nil && ctx.Err() != nil {
+		closeErr = failure(exitInterrupted, "interrupted: %v", closeErr)
+	}
+	// What a failed command left unfinished, it has reported itself.
+	return cmp.Or(err, closeErr)
+}
+
+// withGrace returns a context that outlives ctx by the grace period.
+func withGrace(ctx context.Context) (context.Context, context.CancelFunc) {
+	patient, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	go func() {
+		select {
+		case <-ctx.Done():
+		case <-patient.Done():
+		}
+		select {
+		case <-time.After(grace):
+			cancel()
+		case <-patient.Done():
+		}
+	}()
+	return patient, cancel
+}
+
+// describe words an error for people, to whom a cancelled context is Ctrl-C.
+func describe(err error) string {
+	if errors.Is(err, context.Canceled) {
+		return strings.ReplaceAll(err.Error(), context.Canceled.Error(), "interrupted")
+	}
+	return err.Error()
+}

@@ -1,0 +1,109 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"strings"
+	"sync/atomic"
+
+	"github.com/spf13/cobra"
+
+	"github.com/mq/mq"
+)
+
+type moveFlags struct {
+	to                  string
+	follow, deadLetters bool
+}
+
+func (a *app) moveCommand() *cobra.Command {
+	var f moveFlags
+	cmd := &cobra.Command{
+		Use:   "move TOPIC GROUP --to URL",
+		Short: "Drain a group into the same group on another broker",
+		Long: `Drain a group from the broker of --url into the same group on the broker of --to.
+Messages keep their IDs, headers, attempts and due times. Each leaves only once its
+copy is confirmed, so this is safe to interrupt and to run again.
+
+Brokers give out a delayed message only when it is due, or nearly. It stays in the
+source, unless --follow waits for it.`,
+		Example: `  mq move orders billing --url nsq://old --to amqp://new
+  MQ_TO_URL=amqp://new mq move orders billing --follow`,
+		Args: cobra.ExactArgs(2),
+		RunE: a.action(func(ctx context.Context, args []string) error {
+			switch f.to = cmp.Or(f.to, a.getenv("MQ_TO_URL")); f.to {
+			case "":
+				return usageError("no destination: set --to or MQ_TO_URL")
+			case a.url:
+				return usageError("the source and the destination are the same")
+			}
+			topic, group := args[0], args[1]
+			return a.connected(ctx, func(from *mq.Client) error {
+				return a.connectedTo(ctx, f.to, func(to *mq.Client) error { return a.move(ctx, from, to, topic, group, f) })
+			})
+		}),
+	}
+	cmd.Flags().StringVar(&f.to, "to", "", "the destination's `URL` (default $MQ_TO_URL)")
+	cmd.Flags().BoolVar(&f.follow, "follow", false, "keep moving messages as they come or fall due, until Ctrl-C")
+	cmd.Flags().BoolVar(&f.deadLetters, "dead-letters", false, "move the group's dead letters instead")
+	return cmd
+}
+
+func (a *app) move(ctx context.Context, from, to *mq.Client, topic, group string, f moveFlags) error {
+	source := topic
+	if f.deadLetters {
+		if err := new(mq.Message).Validate(topic); err != nil {
+			return err
+		}
+		source = mq.DeadLetterTopic(topic, group)
+	}
+	var soFar atomic.Int64
+	opts := []mq.MoveOption{mq.MoveProgress(func(n int) { soFar.Store(int64(n)) })}
+	if f.follow {
+		opts = append(opts, mq.MoveFollow())
+	}
+	stopProgress := a.console.progress(func() string { return "Moved " + plural(soFar.Load(), "message") })
+	moved, err := from.Move(ctx, to, source, group, opts...)
+	stopProgress()
+	interrupted := errors.Is(err, context.Canceled)
+	if err != nil && !interrupted && moved == 0 {
+		return err
+	}
+	if interrupted && f.follow {
+		err = nil // that is how it ends
+	}
+
+	patient, cancel := withGrace(ctx)
+	defer cancel()
+	left := mq.GroupStats{Group: group, Ready: -1, InFlight: -1, Delayed: -1, DeadLetters: -1}
+	if stats, err := from.Stats(patient, topic, group); err == nil {
+		left = stats[0]
+	}
+	err = cmp.Or(err, a.printResult(struct {
+		Moved int       `json:"moved"`
+		Left  statsJSON `json:"left"`
+	}{moved, statsToJSON(left)}, []string{"Moved " + plural(moved, "message") + "."}))
+	if notes := leftBehind(left); len(notes) > 0 {
+		a.console.say("%s", strings.Join(notes, "\n"))
+	}
+	return err
+}
+
+// leftBehind says what would be lost with the source.
+func leftBehind(left mq.GroupStats) (notes []string) {
+	note := func(count int64, noun, advice string) {
+		if count > 0 {
+			notes = append(notes, "Still in the source: "+plural(count, noun)+". "+advice)
+		}
+	}
+	const follow = "Run move with --follow to take each as it falls due."
+	note(left.Ready, "ready message", "Run move again.")
+	note(left.InFlight, "unanswered message", "Stop the group's members, and run move again.")
+	note(left.Delayed, "delayed message", follow)
+	if left.Delayed < 0 {
+		notes = append(notes, "The source does not count delayed messages and retries, so some may remain. "+follow)
+	}
+	note(left.DeadLetters, "dead letter", "Run move with --dead-letters.")
+	return notes
+}

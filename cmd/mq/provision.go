@@ -1,0 +1,112 @@
+package main
+
+import (
+	"context"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/mq/mq"
+)
+
+type provisionFlags struct {
+	needs                      mq.Needs
+	shared, ordered, broadcast []string
+	apply                      bool
+}
+
+func (a *app) provisionCommand() *cobra.Command {
+	var f provisionFlags
+	cmd := &cobra.Command{
+		Use:   "provision",
+		Short: "List or create the topics, groups and grants that an application needs",
+		Long: `List all that a broker must have for an application that may not create things
+itself, what lies behind retries, dead letters and transactions included.
+
+Nothing changes without --apply, which creates whatever is missing and needs an
+administrator's credentials in the URL. Each flag but --user may be repeated.`,
+		Example: `  mq provision --publish orders --subscribe orders/billing
+  mq provision --publish orders --producer-group checkout --user shop --apply`,
+		Args: cobra.NoArgs,
+		RunE: a.action(func(ctx context.Context, _ []string) error {
+			if err := f.addSubscriptions(); err != nil {
+				return err
+			}
+			return a.connected(ctx, func(client *mq.Client) error { return a.provision(ctx, client, f.needs, f.apply) })
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringSliceVar(&f.needs.Publish, "publish", nil, "it publishes to this `TOPIC`")
+	flags.StringSliceVar(&f.shared, "subscribe", nil, "it subscribes to this `TOPIC/GROUP`")
+	flags.StringSliceVar(&f.ordered, "ordered", nil, "it subscribes in order to this `TOPIC/GROUP`")
+	flags.StringSliceVar(&f.broadcast, "broadcast", nil, "it subscribes to the broadcasts of this `TOPIC/GROUP`")
+	flags.StringSliceVar(&f.needs.ProducerGroups, "producer-group", nil, "it sends transactions as this producer `GROUP`")
+	flags.StringVar(&f.needs.User, "user", "", "its `ACCOUNT`, which is to be granted all this")
+	flags.BoolVar(&f.apply, "apply", false, "create what is missing")
+	cmd.MarkFlagsOneRequired("publish", "subscribe", "ordered", "broadcast", "producer-group")
+	return cmd
+}
+
+func (f *provisionFlags) addSubscriptions() error {
+	for _, kind := range []struct {
+		names   []string
+		options []mq.SubscribeOption
+	}{
+		{f.shared, nil},
+		{f.ordered, []mq.SubscribeOption{mq.WithOrdering()}},
+		{f.broadcast, []mq.SubscribeOption{mq.WithBroadcast()}},
+	} {
+		for _, name := range kind.names {
+			topic, group, found := strings.Cut(name, "/")
+			if !found {
+				return usageError("subscription %q: write it as TOPIC/GROUP", name)
+			}
+			f.needs.Subscribe = append(f.needs.Subscribe, mq.SubscriptionNeeds{Topic: topic, Group: group, Options: kind.options})
+		}
+	}
+	return nil
+}
+
+type resourceJSON struct {
+	Kind   string `json:"kind"`
+	Name   string `json:"name"`
+	Detail string `json:"detail,omitempty"`
+}
+
+func (a *app) provision(ctx context.Context, client *mq.Client, needs mq.Needs, apply bool) error {
+	plan, err := client.Plan(ctx, needs)
+	if err != nil {
+		return err
+	}
+	if err := a.printPlan(plan); err != nil {
+		return err
+	}
+	switch {
+	case len(plan) == 0:
+		a.console.say("This broker needs nothing made beforehand.")
+	case !apply:
+		a.console.say("Nothing was changed. Add --apply to create what is missing.")
+	default:
+		stopProgress := a.console.progress(func() string { return "Creating what is missing" })
+		err = client.Provision(ctx, needs)
+		if stopProgress(); err == nil {
+			a.console.say("All of it now exists.")
+		}
+	}
+	return err
+}
+
+func (a *app) printPlan(plan []mq.Resource) error {
+	rows := [][]string{{"KIND", "NAME", "DETAIL"}}
+	for _, r := range plan {
+		if !a.json {
+			rows = append(rows, []string{r.Kind, r.Name, r.Detail})
+		} else if err := a.printJSON(resourceJSON(r)); err != nil {
+			return err
+		}
+	}
+	if len(rows) == 1 {
+		return nil
+	}
+	return a.printTable(rows)
+}
