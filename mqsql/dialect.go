@@ -1,0 +1,122 @@
+package mqsql
+
+import (
+	"database/sql"
+	"fmt"
+	"strconv"
+	"strings"
+)
+
+// Dialect is the SQL that a database speaks.
+type Dialect string
+
+// The dialects.
+const (
+	Postgres Dialect = "postgres"
+	MySQL    Dialect = "mysql" // and MariaDB
+	SQLite   Dialect = "sqlite"
+)
+
+// grammar is all that differs between the databases.
+type grammar struct {
+	quote        string
+	numbered     bool // parameters are $1, $2 and so on
+	arrays       bool // a list can be one parameter, so that its length does not make a new statement
+	rowLocksOnly sql.IsolationLevel
+	lockSchema   string // keeps concurrent CREATE TABLE IF NOT EXISTS from colliding
+	// pinnedDelete makes a delete use the primary key. Left to itself InnoDB scans
+	// a small table, and waits for each uncommitted row that it meets.
+	pinnedDelete bool
+
+	now                       string // milliseconds since 1970
+	insertNew, unlessPresent  string // around an insert that skips duplicates
+	serial, name, blob, table string // column types, and table options
+}
+
+var grammars = map[Dialect]grammar{
+	Postgres: {
+		quote: `"`, numbered: true, arrays: true, rowLocksOnly: sql.LevelReadCommitted,
+		lockSchema: "SELECT pg_advisory_xact_lock(470054826348)", // "mqsql" as a number
+		now:        "CAST(EXTRACT(EPOCH FROM statement_timestamp()) * 1000 AS BIGINT)",
+		insertNew:  "INSERT", unlessPresent: " ON CONFLICT DO NOTHING",
+		serial: "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", name: "BYTEA", blob: "BYTEA",
+	},
+	MySQL: {
+		quote: "`", rowLocksOnly: sql.LevelReadCommitted, pinnedDelete: true,
+		now:       "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
+		insertNew: "INSERT IGNORE",
+		serial:    "BIGINT AUTO_INCREMENT PRIMARY KEY", name: "VARBINARY(767)", blob: "LONGBLOB", table: " ENGINE=InnoDB",
+	},
+	SQLite: {
+		quote:     `"`,
+		now:       "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
+		insertNew: "INSERT", unlessPresent: " ON CONFLICT DO NOTHING",
+		serial: "INTEGER PRIMARY KEY AUTOINCREMENT", name: "BLOB", blob: "BLOB",
+	},
+}
+
+// statements turns templates into one database's SQL. A template has ? for a
+// parameter, and braces around a table or a word of the grammar.
+type statements struct {
+	grammar
+	words *strings.Replacer
+}
+
+func newStatements(g grammar, schema, prefix string) statements {
+	words := []string{
+		"{now}", g.now, "{insert new}", g.insertNew, " {unless present}", g.unlessPresent,
+		"{serial}", g.serial, "{name}", g.name, "{blob}", g.blob, " {table options}", g.table,
+	}
+	for _, table := range []string{"state", "outbox", "holds", "inbox", "fences"} {
+		name := g.quoted(prefix + table)
+		if schema != "" {
+			name = g.quoted(schema) + "." + name
+		}
+		words = append(words, "{"+table+"}", name)
+	}
+	return statements{g, strings.NewReplacer(words...)}
+}
+
+func (g grammar) quoted(identifier string) string {
+	return g.quote + strings.ReplaceAll(identifier, g.quote, g.quote+g.quote) + g.quote
+}
+
+// render puts the names in last, so that nothing in them is taken for syntax.
+func (s statements) render(template string) string {
+	if s.numbered {
+		parts := strings.Split(template, "?")
+		for i := 1; i < len(parts); i++ {
+			parts[i] = "$" + strconv.Itoa(i) + parts[i]
+		}
+		template = strings.Join(parts, "")
+	}
+	return s.words.Replace(template)
+}
+
+// among returns the condition that column is one of values, and its parameters.
+func among[T int64 | []byte](s statements, column string, values []T) (condition string, args []any) {
+	if !s.arrays {
+		for _, value := range values {
+			args = append(args, value)
+		}
+		return column + " IN (?" + strings.Repeat(", ?", len(values)-1) + ")", args
+	}
+	items := make([]string, len(values))
+	for i, value := range values {
+		switch value := any(value).(type) {
+		case int64:
+			items[i] = strconv.FormatInt(value, 10)
+		case []byte:
+			items[i] = fmt.Sprintf(`"\\x%x"`, value)
+		}
+	}
+	return column + " = ANY(?)", []any{"{" + strings.Join(items, ",") + "}"}
+}
+
+// deleteByKey returns a template, for a condition on the table's primary key.
+func (s statements) deleteByKey(table, condition string) string {
+	if s.pinnedDelete {
+		return "DELETE " + table + " FROM " + table + " FORCE INDEX (PRIMARY) WHERE " + condition
+	}
+	return "DELETE FROM " + table + " WHERE " + condition
+}

@@ -1,0 +1,86 @@
+package mqsql
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"time"
+
+	"github.com/mq/mq"
+)
+
+// Backlog is what waits in the outbox.
+type Backlog struct {
+	// Messages have been committed and not yet published.
+	Messages int64
+	// Held are those among them that failed, or wait behind one that did.
+	Held int64
+	// Age is how long the oldest has waited. It is the figure to alert on.
+	Age time.Duration
+}
+
+// Backlog counts the outbox, by reading all of it.
+func (s *Store) Backlog(ctx context.Context) (Backlog, error) {
+	var b Backlog
+	var age sql.NullInt64
+	err := s.queryRow(ctx, "SELECT COUNT(*), COUNT(NULLIF(hold, 0)), {now} - MIN(enqueued_at) FROM {outbox}").Scan(&b.Messages, &b.Held, &age)
+	if err != nil {
+		return Backlog{}, fmt.Errorf("mqsql: count the outbox: %w", err)
+	}
+	b.Age = time.Duration(max(age.Int64, 0)) * time.Millisecond
+	return b, nil
+}
+
+// StuckMessage is a message in the outbox whose last publish failed.
+type StuckMessage struct {
+	// Seq is its row in the outbox table, and what [Store.Discard] takes.
+	Seq            int64
+	Topic, ID, Key string
+	// Attempts leaves out those made while the broker was down.
+	Attempts int
+	// Error is the last attempt's, cut to 1 KiB.
+	Error   string
+	RetryAt time.Time
+}
+
+// Stuck lists up to limit messages whose last publish failed, the oldest first. The
+// relay keeps trying each, at waits that double from 1 s to 5 minutes, so mending
+// the cause is enough: a permission, say, or the broker's size limit.
+func (s *Store) Stuck(ctx context.Context, limit int) ([]StuckMessage, error) {
+	if err := require(limit > 0, "Stuck needs a positive limit"); err != nil {
+		return nil, err
+	}
+	var stuck []StuckMessage
+	err := s.query(ctx, func(rows *sql.Rows) error {
+		var m StuckMessage
+		var retryAt int64
+		err := rows.Scan(&m.Seq, &m.Topic, &m.ID, &m.Key, &m.Attempts, &m.Error, &retryAt)
+		m.RetryAt = time.UnixMilli(retryAt)
+		stuck = append(stuck, m)
+		return err
+	}, "SELECT o.seq, o.topic, o.message_id, o.message_key, h.attempts, h.last_error, h.retry_at"+
+		" FROM {holds} h JOIN {outbox} o ON o.seq = h.seq ORDER BY h.id LIMIT ?", limit)
+	if err != nil {
+		return nil, fmt.Errorf("mqsql: list stuck messages: %w", err)
+	}
+	return stuck, nil
+}
+
+// Discard deletes a [StuckMessage] for good, which lets the rest of its key go. A
+// seq that is not stuck, or no longer, is [mq.ErrInvalid].
+func (s *Store) Discard(ctx context.Context, seq int64) error {
+	err := s.transact(ctx, func(tx *sql.Tx) error {
+		stuck, err := s.exec(ctx, tx, "UPDATE {holds} SET seq = 0, attempts = 0, retry_at = 0 WHERE seq = ? AND seq > 0", seq)
+		if err != nil {
+			return err
+		}
+		if stuck == 0 {
+			return fmt.Errorf("%w: it is not a stuck message", mq.ErrInvalid)
+		}
+		return deleteRows(ctx, s, tx, "{outbox}", "seq", []int64{seq})
+	})
+	if err != nil {
+		return fmt.Errorf("mqsql: discard row %d: %w", seq, err)
+	}
+	return nil
+}

@@ -1,0 +1,162 @@
+package mqsql
+
+import (
+	"context"
+	"database/sql"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/mq/mq"
+)
+
+// One insert stays within every database's limits on parameters and packets.
+const (
+	maxInsertRows  = 100
+	maxInsertBytes = 1 << 20
+)
+
+// Enqueue writes msg to the outbox in tx, and returns its ID. Once tx has committed,
+// a [Store.Relay] publishes it, at least once. No broker is needed until then. A
+// delay counts from this call. msg is not changed.
+//
+// Messages of one topic and key are published in the order of their enqueueing,
+// unless their transactions overlap. To order those too, lock the row that the key
+// stands for before this call, as an UPDATE of it does.
+func (s *Store) Enqueue(ctx context.Context, tx Execer, topic string, msg mq.Message) (id string, err error) {
+	ids, err := s.enqueue(ctx, tx, topic, []mq.Message{msg}, func(_ int, err error) error { return err })
+	if err != nil {
+		return "", err
+	}
+	return ids[0], nil
+}
+
+// EnqueueBatch is [Store.Enqueue] for many messages, in few statements. If one is
+// invalid none is written, and the error gives its index. After any other error,
+// roll tx back.
+func (s *Store) EnqueueBatch(ctx context.Context, tx Execer, topic string, msgs []mq.Message) (ids []string, err error) {
+	return s.enqueue(ctx, tx, topic, slices.Clone(msgs), func(i int, err error) error { return fmt.Errorf("message %d: %w", i, err) })
+}
+
+// enqueue may change the elements of msgs. blame words the error of a bad one.
+func (s *Store) enqueue(ctx context.Context, tx Execer, topic string, msgs []mq.Message, blame func(int, error) error) (ids []string, err error) {
+	var waiting []func(error)
+	defer func() {
+		for _, done := range slices.Backward(waiting) {
+			done(err)
+		}
+	}()
+	now := time.Now()
+	for i := range msgs {
+		if waiting, err = s.compose(ctx, topic, &msgs[i], waiting); err != nil {
+			return nil, blame(i, err)
+		}
+		ids = append(ids, msgs[i].ID)
+	}
+	for len(msgs) > 0 {
+		written, err := s.insert(ctx, tx, topic, msgs, now)
+		if err != nil {
+			return nil, fmt.Errorf("mqsql: enqueue: %w", err)
+		}
+		msgs = msgs[written:]
+	}
+	return ids, nil
+}
+
+// compose gives msg its ID, passes it through the middleware and checks it. It adds
+// to waiting those that want to hear the result.
+func (s *Store) compose(ctx context.Context, topic string, msg *mq.Message, waiting []func(error)) ([]func(error), error) {
+	if msg.ID == "" {
+		msg.ID = mq.NewID()
+	}
+	if len(s.middleware) > 0 {
+		headers := map[string]string{}
+		maps.Copy(headers, msg.Headers)
+		msg.Headers = headers
+	}
+	for _, middleware := range s.middleware {
+		done, err := middleware(ctx, topic, msg)
+		if done != nil {
+			waiting = append(waiting, done)
+		}
+		if err != nil {
+			return waiting, err
+		}
+	}
+	return waiting, msg.Validate(topic)
+}
+
+// insert writes as many of msgs as suit one statement.
+func (s *Store) insert(ctx context.Context, tx Execer, topic string, msgs []mq.Message, now time.Time) (written int, err error) {
+	var args []any
+	size := 0
+	for _, msg := range msgs[:min(len(msgs), maxInsertRows)] {
+		headers := []byte{}
+		if len(msg.Headers) > 0 {
+			if headers, err = json.Marshal(msg.Headers); err != nil {
+				return 0, err
+			}
+		}
+		if size += len(headers) + len(msg.Body); size > maxInsertBytes && written > 0 {
+			break
+		}
+		if msg.Body == nil {
+			msg.Body = []byte{} // nil would be NULL
+		}
+		args = append(args, deliverAt(&msg, now), topic, []byte(msg.ID), []byte(msg.Key), []byte(msg.Tag), headers, msg.Body)
+		written++
+	}
+	values := strings.Repeat(", ({now}, ?, ?, ?, ?, ?, ?, ?)", written)[len(", "):]
+	_, err = s.exec(ctx, tx, "INSERT INTO {outbox} (enqueued_at, deliver_at, topic, message_id, message_key, tag, headers, body) VALUES "+values, args...)
+	return written, err
+}
+
+// deliverAt is 0 for no delay. It rounds up, so that a message is never early.
+func deliverAt(msg *mq.Message, now time.Time) int64 {
+	due := msg.DeliverAt
+	if due.IsZero() {
+		due = now.Add(msg.Delay)
+	}
+	if !due.After(now) {
+		return 0
+	}
+	return due.Add(time.Millisecond - 1).UnixMilli()
+}
+
+// row is a message in the outbox.
+type row struct {
+	seq    int64
+	topic  string
+	msg    mq.Message
+	broken error // why it cannot be read, after an edit by hand
+}
+
+// load returns those of the rows that still exist.
+func (s *Store) load(ctx context.Context, seqs []int64) (map[int64]*row, error) {
+	loaded := make(map[int64]*row, len(seqs))
+	if len(seqs) == 0 {
+		return loaded, nil
+	}
+	condition, args := among(s.sql, "seq", seqs)
+	return loaded, s.query(ctx, func(rows *sql.Rows) error {
+		var r row
+		var due int64
+		var headers []byte
+		if err := rows.Scan(&r.seq, &due, &r.topic, &r.msg.ID, &r.msg.Key, &r.msg.Tag, &headers, &r.msg.Body); err != nil {
+			return err
+		}
+		if due != 0 {
+			r.msg.DeliverAt = time.UnixMilli(due)
+		}
+		if len(headers) > 0 {
+			if err := json.Unmarshal(headers, &r.msg.Headers); err != nil {
+				r.broken = fmt.Errorf("%w: the stored headers: %w", mq.ErrInvalid, err)
+			}
+		}
+		loaded[r.seq] = &r
+		return nil
+	}, "SELECT seq, deliver_at, topic, message_id, message_key, tag, headers, body FROM {outbox} WHERE "+condition, args...)
+}

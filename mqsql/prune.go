@@ -1,0 +1,104 @@
+package mqsql
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"sync"
+	"time"
+)
+
+const (
+	pruneBatch   = 500
+	pruneEvery   = time.Minute
+	pruneTimeout = 5 * time.Second
+)
+
+// pruner deletes one batch of old rows, and says how many.
+type pruner func(ctx context.Context) (int, error)
+
+// schedule lets one caller at a time prune a table.
+type schedule struct {
+	mu  sync.Mutex
+	due time.Time
+}
+
+// pruneIfDue is called by whoever has added a row. While there are old rows each
+// call takes a batch, so pruning keeps up with any load and needs no goroutine.
+func (s *Store) pruneIfDue(ctx context.Context, when *schedule, prune pruner) {
+	if !when.mu.TryLock() {
+		return
+	}
+	defer when.mu.Unlock()
+	if time.Now().Before(when.due) {
+		return
+	}
+	brief, cancel := context.WithTimeout(ctx, pruneTimeout)
+	defer cancel()
+	pruned, err := prune(brief)
+	if ctx.Err() != nil {
+		return
+	}
+	if err != nil {
+		s.log.Warn("mqsql: old rows were not pruned; trying again later", "error", err)
+	}
+	if err != nil || pruned < pruneBatch {
+		when.due = time.Now().Add(pruneEvery)
+	}
+}
+
+// Prune deletes all of the inbox's and [Store.Send]'s records that are older than
+// [WithRetention], and says how many. Both prune as they go, so this is only for
+// tables that have fallen out of use.
+func (s *Store) Prune(ctx context.Context) (int, error) {
+	total := 0
+	for _, prune := range []pruner{s.pruneInbox, s.pruneFences} {
+		for more := true; more; {
+			pruned, err := prune(ctx)
+			if err != nil {
+				return total, fmt.Errorf("mqsql: prune: %w", err)
+			}
+			total, more = total+pruned, pruned == pruneBatch
+		}
+	}
+	return total, nil
+}
+
+func (s *Store) pruneInbox(ctx context.Context) (int, error) {
+	ids, _, err := s.expired(ctx, "{inbox}")
+	if err != nil || len(ids) == 0 {
+		return 0, err
+	}
+	return len(ids), s.transact(ctx, func(tx *sql.Tx) error { return deleteRows(ctx, s, tx, "{inbox}", "id", ids) })
+}
+
+func (s *Store) pruneFences(ctx context.Context) (int, error) {
+	ids, newest, err := s.expired(ctx, "{fences}")
+	if err != nil || len(ids) == 0 {
+		return 0, err
+	}
+	return len(ids), s.transact(ctx, func(tx *sql.Tx) error {
+		if _, err := s.exec(ctx, tx, "UPDATE {state} SET pruned_before = ? WHERE pruned_before <= ?", newest+1, newest); err != nil {
+			return err
+		}
+		return deleteRows(ctx, s, tx, "{fences}", "id", ids)
+	})
+}
+
+// expired lists a table's oldest rows past the retention, by the database's clock.
+func (s *Store) expired(ctx context.Context, table string) (ids [][]byte, newest int64, err error) {
+	err = s.query(ctx, func(rows *sql.Rows) error {
+		ids = append(ids, nil)
+		return rows.Scan(&ids[len(ids)-1], &newest)
+	}, "SELECT id, created_at FROM "+table+" WHERE created_at < {now} - ? ORDER BY created_at LIMIT ?", s.retention.Milliseconds(), pruneBatch)
+	return ids, newest, err
+}
+
+func deleteRows[T int64 | []byte](ctx context.Context, s *Store, tx *sql.Tx, table, primaryKey string, keys []T) error {
+	if len(keys) == 0 {
+		return nil
+	}
+	condition, args := among(s.sql, primaryKey, keys)
+	_, err := s.exec(ctx, tx, s.sql.deleteByKey(table, condition), args...)
+	return err
+}

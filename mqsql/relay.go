@@ -1,0 +1,174 @@
+package mqsql
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/mq/mq"
+	"github.com/mq/mq/internal/backoff"
+)
+
+// stopGrace is how long a relay that is told to stop waits for its confirms, and
+// then again for the database.
+const stopGrace = 2 * time.Second
+
+var errDeposed = errors.New("another relay has taken over")
+
+// Relay publishes the outbox through producer, usually an [*mq.Client], until ctx
+// ends, and then returns nil. It outlasts outages of the broker and the database;
+// its only errors are [mq.ErrClosed] from producer, and [mq.ErrInvalid] for none.
+//
+// Run one in every process: one of them works, and the others stand by. A row is
+// deleted only after its confirm, so a crash repeats messages and loses none.
+//
+// A message that fails stays in the outbox, and is retried with backoff. It holds
+// up the later messages of its topic and key, and no others: see [Store.Stuck].
+func (s *Store) Relay(ctx context.Context, producer mq.Producer) error {
+	if err := require(producer != nil, "Relay needs a producer"); err != nil {
+		return err
+	}
+	for failures := 0; ctx.Err() == nil; {
+		t := &term{Store: s, producer: producer, name: mq.NewID()}
+		won, err := t.win(ctx)
+		if won {
+			if err := t.serve(ctx); errors.Is(err, mq.ErrClosed) {
+				return fmt.Errorf("mqsql: relay: %w", err)
+			} else if err != nil {
+				s.log.Warn("mqsql: the relay stands by", "error", err)
+			}
+		}
+		if failures++; err == nil {
+			failures = 0
+		}
+		s.logFailure(ctx, failures, err)
+		_ = backoff.Sleep(ctx, min(s.lease/4, 5*s.poll))
+	}
+	return nil
+}
+
+func (s *Store) logFailure(ctx context.Context, failures int, err error) {
+	if err != nil && ctx.Err() == nil && backoff.WorthLogging(failures) {
+		s.log.Warn("mqsql: the relay cannot use the database; trying again", "failures", failures, "error", err)
+	}
+}
+
+// term is one relay's time as the working one.
+//
+// Its lease only saves duplicates. Order does not rest on it: even a relay that
+// has been deposed unawares sends a message only after the confirm of the one
+// before it, and it can record nothing.
+type term struct {
+	*Store
+	producer mq.Producer
+	name     string
+}
+
+// The beats make every renewal a change, as MySQL counts only changed rows.
+const takeLease = "UPDATE {state} SET relay = ?, relay_until = {now} + ?, relay_beats = relay_beats + 1 WHERE "
+
+func (t *term) win(ctx context.Context) (bool, error) {
+	won, err := t.exec(ctx, t.db, takeLease+"relay_until < {now}", t.name, t.lease.Milliseconds())
+	return won == 1, err
+}
+
+// renew, in a transaction, also keeps any other relay out until that ends.
+func (t *term) renew(ctx context.Context, on Execer) error {
+	held, err := t.exec(ctx, on, takeLease+"relay = ?", t.name, t.lease.Milliseconds(), t.name)
+	if err == nil && held == 0 {
+		return errDeposed
+	}
+	return err
+}
+
+// serve relays until ctx ends, the lease is lost or the producer is closed.
+func (t *term) serve(ctx context.Context) error {
+	ctx, end := context.WithCancelCause(ctx)
+	var renewing sync.WaitGroup
+	renewing.Go(func() {
+		for backoff.Sleep(ctx, t.lease/4) == nil {
+			// The rounds meet and report any other failure of the database.
+			if err := t.renew(ctx, t.db); errors.Is(err, errDeposed) {
+				end(err)
+			}
+		}
+	})
+	defer t.resign(ctx)
+	defer renewing.Wait()
+	defer end(nil)
+
+	quiet := backoff.Policy{First: min(2*time.Millisecond, t.poll), Max: t.poll}
+	for idle := 0; ctx.Err() == nil; {
+		worked, err := t.round(ctx)
+		if errors.Is(err, mq.ErrClosed) || errors.Is(err, errDeposed) {
+			return err
+		}
+		if idle++; worked {
+			idle = 0
+		} else {
+			_ = backoff.Sleep(ctx, quiet.After(idle))
+		}
+	}
+	if cause := context.Cause(ctx); errors.Is(cause, errDeposed) {
+		return cause
+	}
+	return nil
+}
+
+func (t *term) resign(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopGrace)
+	defer cancel()
+	// If this fails, the lease runs out.
+	_, _ = t.exec(ctx, t.db, "UPDATE {state} SET relay = '', relay_until = 0 WHERE relay = ?", t.name)
+}
+
+// round reads a batch, publishes it and records the results.
+func (t *term) round(ctx context.Context) (worked bool, err error) {
+	var b *batch
+	err = t.persist(ctx, func() (err error) {
+		b, err = t.read(ctx)
+		return err
+	})
+	if err != nil || len(b.lanes) == 0 {
+		return false, err
+	}
+
+	// What is under way when ctx ends is seen through, so that a clean stop repeats nothing.
+	publishing, cancel := outlast(ctx, stopGrace)
+	defer cancel()
+	recording, cancel := outlast(ctx, 2*stopGrace)
+	defer cancel()
+
+	closed := b.publish(publishing, ctx.Done(), t.producer)
+	if err := t.persist(recording, func() error { return t.record(recording, b) }); err != nil {
+		return false, err
+	}
+	b.logFailures(t.log)
+	return true, closed
+}
+
+// persist repeats a step until the database takes it.
+func (t *term) persist(ctx context.Context, step func() error) error {
+	for failures := 1; ; failures++ {
+		err := step()
+		if err == nil || errors.Is(err, errDeposed) {
+			return err
+		}
+		t.logFailure(ctx, failures, err)
+		if err := backoff.Sleep(ctx, backoff.Reconnect.After(failures)); err != nil {
+			return err
+		}
+	}
+}
+
+// outlast returns a context that ends some time after ctx.
+func outlast(ctx context.Context, by time.Duration) (context.Context, context.CancelFunc) {
+	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() {
+		_ = backoff.Sleep(longer, by)
+		cancel()
+	})
+	return longer, func() { stop(); cancel() }
+}

@@ -1,0 +1,119 @@
+package mqsql
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/mq/mq"
+)
+
+// SchemaVersion is the version of the tables and of what is stored in them.
+const SchemaVersion = 1
+
+// The tables are a stored format: any change needs a new SchemaVersion.
+//
+// Times are milliseconds since 1970. Users' text is kept as bytes, since text
+// columns refuse NUL or fold case. Indexes are written as UNIQUE constraints, the
+// one form that every dialect has. The state comes last, so its row proves the rest.
+var schema = []string{
+	`CREATE TABLE IF NOT EXISTS {outbox} (
+    seq         {serial},
+    hold        BIGINT NOT NULL DEFAULT 0,
+    enqueued_at BIGINT NOT NULL,
+    deliver_at  BIGINT NOT NULL,
+    topic       VARCHAR(255) NOT NULL,
+    message_id  {name} NOT NULL,
+    message_key {name} NOT NULL,
+    tag         {name} NOT NULL,
+    headers     {blob} NOT NULL,
+    body        {blob} NOT NULL,
+    UNIQUE (hold, seq)
+) {table options}`,
+	`CREATE TABLE IF NOT EXISTS {holds} (
+    id         BIGINT NOT NULL PRIMARY KEY,
+    lane       {name} NOT NULL UNIQUE,
+    seq        BIGINT NOT NULL,
+    attempts   BIGINT NOT NULL,
+    retry_at   BIGINT NOT NULL,
+    last_error {blob} NOT NULL,
+    UNIQUE (retry_at, id)
+) {table options}`,
+	`CREATE TABLE IF NOT EXISTS {inbox} (
+    id         {name} NOT NULL PRIMARY KEY,
+    created_at BIGINT NOT NULL,
+    UNIQUE (created_at, id)
+) {table options}`,
+	`CREATE TABLE IF NOT EXISTS {fences} (
+    id         {name} NOT NULL PRIMARY KEY,
+    created_at BIGINT NOT NULL,
+    outcome    VARCHAR(8) NOT NULL,
+    UNIQUE (created_at, id)
+) {table options}`,
+	`CREATE TABLE IF NOT EXISTS {state} (
+    id            INTEGER NOT NULL PRIMARY KEY,
+    version       INTEGER NOT NULL,
+    relay         VARCHAR(32) NOT NULL DEFAULT '',
+    relay_until   BIGINT NOT NULL DEFAULT 0,
+    relay_beats   BIGINT NOT NULL DEFAULT 0,
+    pruned_before BIGINT NOT NULL DEFAULT 0
+) {table options}`,
+	fmt.Sprintf("{insert new} INTO {state} (id, version) VALUES (1, %d) {unless present}", SchemaVersion),
+}
+
+var errVersion = fmt.Errorf("%w: mqsql's tables are of another version", mq.ErrUnsupported)
+
+// Schema returns the SQL that [CreateTables] runs, to paste into a migration.
+func Schema(dialect Dialect, opts ...Option) (string, error) {
+	_, statements, err := configure(dialect, opts)
+	if err != nil {
+		return "", err
+	}
+	return fmt.Sprintf("-- The tables of mqsql, version %d.\n\n%s;\n", SchemaVersion, statements.render(strings.Join(schema, ";\n\n"))), nil
+}
+
+// CreateTables creates the tables unless they are there. Every process may call it
+// as it starts, at the same time too.
+func CreateTables(ctx context.Context, db *sql.DB, dialect Dialect, opts ...Option) error {
+	s, err := newStore(db, dialect, opts)
+	if err != nil {
+		return err
+	}
+	if err := s.checkVersion(ctx); err == nil || errors.Is(err, errVersion) {
+		return err
+	}
+	if err := s.createTables(ctx); err != nil {
+		return fmt.Errorf("mqsql: create the tables: %w", err)
+	}
+	return s.checkVersion(ctx)
+}
+
+func (s *Store) createTables(ctx context.Context) error {
+	run := func(on Execer, statements ...string) error {
+		for _, statement := range statements {
+			if _, err := on.ExecContext(ctx, s.sql.render(statement)); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	if s.sql.lockSchema == "" {
+		return run(s.db, schema...)
+	}
+	return s.transact(ctx, func(tx *sql.Tx) error {
+		return run(tx, append([]string{s.sql.lockSchema}, schema...)...)
+	})
+}
+
+func (s *Store) checkVersion(ctx context.Context) error {
+	var version int
+	if err := s.queryRow(ctx, "SELECT version FROM {state} WHERE id = 1").Scan(&version); err != nil {
+		return fmt.Errorf("mqsql: read %s (the tables come from CreateTables or Schema): %w", s.sql.render("{state}"), err)
+	}
+	if version != SchemaVersion {
+		return fmt.Errorf("%w: they have version %d, and this program needs %d", errVersion, version, SchemaVersion)
+	}
+	return nil
+}
