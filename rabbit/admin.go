@@ -124,7 +124,7 @@ func (p *plan) receives(l *layout, intake driver.Intake) {
 	if group.theirs {
 		return
 	}
-	marker, anchor := modeMarker(group.queue, intake.Mode)
+	marker, anchor := l.modeMarker(intake)
 	p.add(marker, anchor)
 	if intake.Mode == driver.Ordered {
 		baton := l.batonQueue(group.queue)

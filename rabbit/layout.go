@@ -184,11 +184,16 @@ func (l *layout) backlog(topic string) (name string, needs []resource) {
 }
 
 // modeMarker returns an exchange that routes nothing. Its type records the
-// group's mode, so the broker refuses the other one; it goes with the queue.
-func modeMarker(group string, mode driver.Mode) (exchange, binding) {
-	marker := exchange{name: "mq/mode/" + group, kind: amqp.ExchangeFanout, internal: true, autoDelete: true}
-	if mode == driver.Ordered {
+// group's mode, so the broker refuses the other one. It is deleted with the
+// topic's exchange, if that is ours, which tells members to bind again.
+func (l *layout) modeMarker(intake driver.Intake) (marker exchange, anchor binding) {
+	group := l.place(intake.Address).queue
+	marker = exchange{name: "mq/mode/" + group, kind: amqp.ExchangeFanout, internal: true, autoDelete: true}
+	if intake.Mode == driver.Ordered {
 		marker.kind = amqp.ExchangeDirect
+	}
+	if topic := l.topic(intake.Topic); !topic.theirs {
+		return marker, binding{from: marker.name, to: topic.exchange, toExchange: true}
 	}
 	return marker, binding{from: marker.name, to: group}
 }

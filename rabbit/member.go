@@ -17,6 +17,10 @@ import (
 // upkeep spaces out a member's looks at its bindings and its topic's backlog.
 var upkeep = backoff.Policy{First: 250 * time.Millisecond, Max: 5 * time.Second}
 
+// rebindEvery is how many of those looks pass before a member with no marker
+// binds again. That is a write to the cluster's metadata, even if nothing changes.
+const rebindEvery = 10
+
 // member is what every receiver has, whatever its mode.
 type member struct {
 	client *conn
@@ -25,7 +29,8 @@ type member struct {
 
 	queue    string
 	backlog  string     // the topic's, unless the member may not take it
-	bindings []resource // those that the member is to keep up
+	bindings []resource // to the topic, unless the member may not make them
+	marker   exchange   // exists for as long as the bindings do; zero if there is none such
 
 	life  context.Context
 	leave context.CancelFunc
@@ -85,13 +90,8 @@ func (m *member) join(ctx context.Context, intake driver.Intake) (driver.Receive
 	if intake.Mode == driver.Private {
 		return m.joinPrivate(ctx, intake)
 	}
-	if err := m.declareGroup(ctx, intake.Address, nil); err != nil {
+	if err := m.declareGroup(ctx, intake.Address, func() error { return m.fixMode(ctx, intake) }); err != nil {
 		return nil, err
-	}
-	if !m.client.place(intake.Address).theirs {
-		if err := m.fixMode(ctx, intake); err != nil {
-			return nil, err
-		}
 	}
 	if intake.Mode == driver.Ordered {
 		return m.joinOrdered(ctx, intake.Window)
@@ -99,7 +99,7 @@ func (m *member) join(ctx context.Context, intake driver.Intake) (driver.Receive
 	return m.joinShared(ctx, intake.Window, false)
 }
 
-// declareGroup calls beforeBinding, if set, when only the topic's bindings are left to make.
+// declareGroup calls beforeBinding when only the topic's bindings are left to make.
 func (m *member) declareGroup(ctx context.Context, group driver.Address, beforeBinding func() error) error {
 	p := m.client.place(group)
 	backlog, needs := m.client.backlog(group.Topic)
@@ -108,7 +108,7 @@ func (m *member) declareGroup(ctx context.Context, group driver.Address, beforeB
 	m.queue, m.backlog = p.queue, backlog
 
 	restricted, err := ensure(ctx, m.wire, needs[:len(needs)-len(bindings)]...)
-	if err == nil && beforeBinding != nil {
+	if err == nil {
 		err = classify(beforeBinding())
 	}
 	if err != nil {
@@ -123,11 +123,17 @@ func (m *member) declareGroup(ctx context.Context, group driver.Address, beforeB
 
 // fixMode records the group's mode, or fails if it has the other one.
 func (m *member) fixMode(ctx context.Context, intake driver.Intake) error {
+	if m.client.place(intake.Address).theirs {
+		return nil
+	}
 	ordered := intake.Mode == driver.Ordered
-	marker, anchor := modeMarker(m.queue, intake.Mode)
+	marker, anchor := m.client.modeMarker(intake)
 	baton := m.client.batonQueue(m.queue)
 	err := m.wire.Do(ctx, marker.declare)
 	conflict := refused(err, amqp.PreconditionFailed)
+	if err == nil && anchor.toExchange {
+		m.marker = marker
+	}
 	switch {
 	case err == nil && ordered:
 		_, err = ensure(ctx, m.wire, anchor, baton)
@@ -199,8 +205,14 @@ func (m *member) start(task func(context.Context) error) {
 // the backlog since. mayTake says whether they can be moved now.
 func (m *member) keepUp(ctx context.Context, mayTake func() bool) error {
 	for round, failures := 1, 0; backoff.Sleep(ctx, upkeep.After(round)) == nil; round++ {
-		if _, err := ensure(ctx, m.wire, m.bindings...); missing(err) {
-			return err
+		var err error
+		if m.marker.name != "" {
+			err = m.wire.Do(ctx, m.marker.find)
+		} else if round%rebindEvery == 0 {
+			_, err = ensure(ctx, m.wire, m.bindings...)
+		}
+		if missing(err) {
+			return fmt.Errorf("the topic's exchange has been deleted: %w", err)
 		}
 		if !mayTake() {
 			continue

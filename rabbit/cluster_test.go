@@ -1,0 +1,114 @@
+package rabbit_test
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/mq/mq"
+	"github.com/mq/mq/internal/testbroker"
+)
+
+// tally is the set of messages that a group has handled.
+type tally struct {
+	sync.Mutex
+	ids      map[string]bool
+	latest   map[string]int // by key
+	disorder []string
+}
+
+func (y *tally) HandleMessage(_ context.Context, d *mq.Delivery) error {
+	y.Lock()
+	defer y.Unlock()
+	number, _ := strconv.Atoi(string(d.Body))
+	if !y.ids[d.ID] && number != y.latest[d.Key]+1 { // a fault may repeat messages, but not skip any
+		y.disorder = append(y.disorder, d.ID)
+	}
+	y.ids[d.ID], y.latest[d.Key] = true, max(number, y.latest[d.Key])
+	return nil
+}
+
+func (y *tally) count() int {
+	y.Lock()
+	defer y.Unlock()
+	return len(y.ids)
+}
+
+func TestClusterLosesALeaderButNoMessage(t *testing.T) {
+	t.Parallel()
+	nodes := testbroker.StartRabbitCluster(t, testbroker.RabbitOptions{})
+	url := fmt.Sprintf("amqp://%s:%s@%s,%s,%s", testbroker.User, testbroker.Password, nodes[0].Addr, nodes[1].Addr, nodes[2].Addr)
+	c, bystander := open(t, url), open(t, nodes[2].URL)
+
+	groups := map[string]*tally{}
+	join := func(member *mq.Client, topic, group string, opts ...mq.SubscribeOption) {
+		if groups[group] == nil {
+			groups[group] = &tally{ids: map[string]bool{}, latest: map[string]int{}}
+		}
+		_, err := member.Subscribe(t.Context(), topic, group, groups[group], opts...)
+		must(t, err)
+	}
+	join(c, "orders", "shared")
+	join(c, "orders", "ordered", mq.WithOrdering())
+	join(bystander, "orders", "ordered", mq.WithOrdering())
+	join(c, "reminders", "delayed")
+	leaders, err := nodes[1].Ctl(t.Context(), "list_queues", "name", "leader")
+	must(t, err)
+	if !strings.Contains(leaders, "orders:shared\t"+nodes[0].Name) {
+		t.Fatalf("the first node does not lead the queue:\n%s", leaders)
+	}
+
+	load, stop := context.WithCancel(t.Context())
+	defer stop()
+	var publishers sync.WaitGroup
+	confirmed := make([]int, 8)
+	for p := range confirmed {
+		publishers.Go(func() {
+			publisher, key := []*mq.Client{c, bystander}[p%2], strconv.Itoa(p)
+			for ; load.Err() == nil; confirmed[p]++ {
+				number := strconv.Itoa(confirmed[p] + 1)
+				m := mq.Message{ID: key + "/" + number, Key: key, Body: []byte(number)}
+				_, err := publisher.Publish(context.WithoutCancel(load), "orders", m)
+				if m.Delay = time.Second; err == nil {
+					_, err = publisher.Publish(context.WithoutCancel(load), "reminders", m)
+				}
+				if err != nil {
+					t.Errorf("message %s: %v", m.ID, err)
+					return
+				}
+			}
+		})
+	}
+	defer publishers.Wait()
+	defer stop()
+	flows := func() {
+		t.Helper()
+		for name, y := range groups {
+			goal := y.count() + 300
+			until(t, name+" flows", func() bool { return y.count() >= goal })
+		}
+	}
+	flows()
+	must(t, nodes[0].Kill())
+	flows()
+	roundTrip(t, open(t, url))
+	stop()
+	publishers.Wait()
+
+	total := 0
+	for _, count := range confirmed {
+		total += count
+	}
+	for name, y := range groups {
+		until(t, name+" has every confirmed message", func() bool { return y.count() >= total })
+	}
+	must(t, c.Close())
+	must(t, bystander.Close())
+	if disorder := groups["ordered"].disorder; len(disorder) > 0 {
+		t.Errorf("out of order: %q", disorder)
+	}
+}

@@ -1,0 +1,122 @@
+package rabbit_test
+
+import (
+	"log/slog"
+	"net"
+	"net/url"
+	"testing"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/rabbit"
+)
+
+// inbox is mq's side of a receiver, for tests that settle by hand.
+type inbox struct {
+	driver.Inbox
+	t        *testing.T
+	receipts chan driver.Receipt
+}
+
+func (in *inbox) Deliver(batch []driver.Delivery) {
+	for i := range batch {
+		in.receipts <- batch[i].Receipt
+	}
+}
+
+func (in *inbox) Fail(err error) { in.t.Error(err) }
+
+func (in *inbox) take(count int) (receipts []driver.Receipt) {
+	in.t.Helper()
+	for range count {
+		receipts = append(receipts, next(in.t, in.receipts))
+	}
+	return receipts
+}
+
+// receiveBacklog joins a new group that has so many messages waiting.
+func receiveBacklog(t *testing.T, mode driver.Mode, count, window int) (_ driver.Receiver, _ *inbox, ready func() int) {
+	address, group := sharedURL(t), driver.Address{Topic: uniqueName(), Group: "g"}
+	c := open(t, address)
+	must(t, c.EnsureGroup(t.Context(), group.Topic, group.Group))
+	messages, _ := numbered(0, count)
+	publish(t, c, group.Topic, messages...)
+
+	u, err := url.Parse(address)
+	must(t, err)
+	password, _ := u.User.Password()
+	conn, err := rabbit.Driver.Open(t.Context(), driver.Config{
+		Hosts: []string{u.Host}, Username: u.User.Username(), Password: driver.NewSecret(password),
+		DialTimeout: patience, WriteTimeout: patience, Heartbeat: patience, Dial: new(net.Dialer).DialContext, Logger: slog.Default(),
+	})
+	must(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	in := &inbox{t: t, receipts: make(chan driver.Receipt, count)}
+	r, err := conn.Receive(t.Context(), driver.Intake{Address: group, Mode: mode, Window: window}, in)
+	must(t, err)
+	operator := dialStock(t, address)
+	return r, in, func() int { return operator.ready(group.Topic + ":g") }
+}
+
+func TestWindowMovesBothWays(t *testing.T) {
+	const total = 500
+	r, in, ready := receiveBacklog(t, driver.Shared, total, 4)
+	var held []driver.Receipt
+	acked := 0
+	expectHeld := func(want int) {
+		t.Helper()
+		held = append(held, in.take(want-len(held))...)
+		until(t, "the rest is ready", func() bool { return ready() == total-acked-want })
+	}
+	for window := 4; window <= 50; window++ { // more steps than it keeps consumers
+		r.SetWindow(window)
+		expectHeld(window)
+	}
+
+	r.SetWindow(0)
+	r.Release(held[30:])
+	held = held[:30]
+	expectHeld(30)
+
+	r.SetWindow(10)
+	r.Ack(held[5:])
+	held, acked = held[:5], 25
+	expectHeld(10)
+
+	r.Ack(held)
+	held, acked = nil, 35
+	expectHeld(10)
+}
+
+func TestSlowDeliveryHoldsBackNoAcknowledgement(t *testing.T) {
+	r, in, _ := receiveBacklog(t, driver.Shared, 200, 4)
+	in.take(1)
+	for range 199 {
+		r.Ack(in.take(1))
+	}
+}
+
+// A channel holds back what it cannot yet send to a quorum queue, and would drop that as it closes.
+func TestCloseLosesNoAcknowledgement(t *testing.T) {
+	for name, c := range map[string]struct {
+		mode   driver.Mode
+		paused bool
+	}{"shared": {driver.Shared, false}, "paused": {driver.Shared, true}, "ordered": {driver.Ordered, false}} {
+		t.Run(name, func(t *testing.T) {
+			const total = 2000
+			r, in, ready := receiveBacklog(t, c.mode, total, total)
+			held := in.take(total)
+			if c.paused {
+				r.SetWindow(0)
+				r.Release(held[:1])
+				until(t, "the consumer is cancelled", func() bool { return ready() == 1 })
+			}
+			r.Ack(held[2:]) // one at a time, behind the second
+			must(t, r.Close(t.Context()))
+			var left int
+			until(t, "the rest is back", func() bool { left = ready(); return left >= 2 })
+			if left != 2 {
+				t.Errorf("%d messages came back, want 2", left)
+			}
+		})
+	}
+}
