@@ -2,16 +2,27 @@
 PKGS ?= ./...
 SERVERS ?=
 TESTFLAGS ?=
+SOAKFLAGS ?= nsq rabbit rocket
+FUZZTIME ?= 10m
 
 # tools/ has no packages of its own.
 MODULES := . $(filter-out tools/,$(dir $(wildcard */go.mod)))
 LINTER := .bin/golangci-lint
 
-.PHONY: test lint
+.PHONY: test lint soak fuzz
 
 # One package at a time, so that timing tests do not compete for the processor.
 test:
 	MQ_TEST_REQUIRE=1 scripts/brokers run $(SERVERS) -- go test -race -p 1 -count=1 -timeout 20m $(TESTFLAGS) $(PKGS)
+
+# See docs/guarantees.md.
+soak:
+	go run ./internal/soak $(SOAKFLAGS)
+
+# Every fuzz target in turn.
+fuzz:
+	set -e; git grep -o '^func Fuzz[A-Za-z]*' -- '*_test.go' | while IFS=' :' read -r file _ target; do \
+		go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) ./$$(dirname $$file); done
 
 lint: $(LINTER)
 	set -e; for module in $(MODULES); do (cd $$module; go vet ./...; '$(CURDIR)/$(LINTER)' run ./...); done
