@@ -60,6 +60,10 @@ type Limits struct {
 	// KillLosesMessages says that the broker confirms from memory.
 	KillLosesMessages bool
 
+	// NewGroupsFragileFor is how long a group must have existed for the broker
+	// to recover it after kill -9.
+	NewGroupsFragileFor time.Duration
+
 	// NewGroupReplays says that a new group starts at the topic's oldest message.
 	NewGroupReplays bool
 

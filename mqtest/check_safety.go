@@ -3,6 +3,7 @@ package mqtest
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -21,6 +22,8 @@ var safetyChecks = []check{
 	{"19_TLSNeverFallsBack", tlsNeverFallsBack},
 	{"19_DialsOnlyWhatItWasGiven", dialsOnlyWhatItWasGiven},
 }
+
+const markerPassword = "marker-Zq7-password" //nolint:gosec // it opens nothing
 
 // expectHidden looks for secret in c's log, and in c and values however printed.
 func (c *client) expectHidden(secret string, values ...any) {
@@ -43,30 +46,40 @@ func (c *client) expectHidden(secret string, values ...any) {
 // A broker with no accounts may let the client in, or the driver may refuse to
 // take a password. Either way it must not show.
 func wrongPasswordStaysSecret(t *trial) {
-	const secret = "marker-Zq7-password"
 	scheme, rest, _ := strings.Cut(t.URL, "://")
 	if _, hosts, ok := strings.Cut(rest, "@"); ok {
 		rest = hosts
 	}
 	for _, fault := range []faultnet.Fault{faultnet.None, faultnet.Refuse} {
 		for url, opts := range map[string][]mq.Option{
-			scheme + "://" + rest:                          {mq.WithCredentials("mallory", secret)},
-			scheme + "://mallory:" + secret + "@" + rest:   nil,
-			scheme + "://mallory:%/" + secret + "@" + rest: nil,
+			scheme + "://" + rest: {mq.WithCredentials("stranger", markerPassword)},
+			scheme + "://stranger:" + markerPassword + "@" + rest:   nil,
+			scheme + "://stranger:%/" + markerPassword + "@" + rest: nil,
 		} {
 			c := t.newClient()
 			c.net.Inject(fault)
-			c.expectHidden(secret, c.connect(t.faultyDriver(), url, opts...))
+			c.expectHidden(markerPassword, c.connect(t.faultyDriver(), url, opts...))
 		}
 	}
 }
 
+// Where the broker needs no password, the client is given one all the same.
 func rightPasswordStaysSecret(t *trial) {
 	var cfg driver.Config
-	c := t.openOn(tap.Driver(t.faultyDriver(), tap.Hooks{Opened: func(_ driver.Conn, opened driver.Config) { cfg = opened }}))
+	watched := tap.Driver(t.faultyDriver(), tap.Hooks{Opened: func(_ driver.Conn, opened driver.Config) { cfg = opened }})
+	c := t.openOn(watched)
+	if cfg.Password.Reveal() == "" {
+		c = t.newClient()
+		if err := c.connect(watched, t.URL, mq.WithCredentials("stranger", markerPassword)); err != nil {
+			if !errors.Is(err, mq.ErrDenied) && !errors.Is(err, mq.ErrInvalid) {
+				t.wantError(err, mq.ErrUnsupported, "a password that the broker has no use for")
+			}
+			return
+		}
+	}
 	secret := cfg.Password.Reveal()
-	if secret == "" || strings.Contains(cfg.Username, secret) {
-		t.Skip("Broker.URL has no password of its own")
+	if strings.Contains(cfg.Username, secret) {
+		t.Skip("the password cannot be told from the user's name")
 	}
 	g := c.consume(uniqueName(), billing, nil)
 	c.net.Inject(faultnet.Refuse)

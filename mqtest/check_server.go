@@ -30,7 +30,11 @@ func (s *suite) runOnPrivateServer(t *testing.T) {
 	if s.Limits.KillLosesMessages {
 		all = []witness{idleClient, hastyPublishers}
 	}
-	private.run(t, check{"Kill", outage(server.Kill, server.Start, all...)})
+	kill := func() error {
+		time.Sleep(s.Limits.NewGroupsFragileFor)
+		return server.Kill()
+	}
+	private.run(t, check{"Kill", outage(kill, server.Start, all...)})
 }
 
 func outage(begin, end func() error, witnesses ...witness) func(*trial) {

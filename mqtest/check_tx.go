@@ -242,11 +242,15 @@ func delayRunsFromPrepare(t *trial) {
 	t.must(p.send(g.topic, delayed("committed", delay), succeed), "Send")
 	t.must(p.send(g.topic, delayed("next year", mq.MaxDelay), succeed), "Send")
 	p.prepare(g.topic, delayed("checked", delay))
+	latest := time.Now().Add(delay + time.Millisecond)
 
 	g.expect("committed", "checked")
 	g.expectFirstAttempts()
 	for _, a := range g.all() {
 		t.notBefore(a, due)
+		if a.dueAt.After(latest) {
+			t.Errorf("the delay of %s began %v after Prepare", a.ID, a.dueAt.Sub(latest))
+		}
 	}
 }
 

@@ -106,12 +106,14 @@ func (c *client) cleanUp() {
 // publish returns the IDs of msgs once all are confirmed.
 func (c *client) publish(topic string, msgs ...mq.Message) []string {
 	c.t.Helper()
+	ctx, cancel := context.WithTimeout(c.t.ctx, 2*patience)
+	defer cancel()
 	if len(msgs) == 1 {
-		id, err := c.Publish(c.t.ctx, topic, msgs[0])
+		id, err := c.Publish(ctx, topic, msgs[0])
 		c.t.must(err, "Publish")
 		return []string{id}
 	}
-	ids, err := c.PublishBatch(c.t.ctx, topic, msgs)
+	ids, err := c.PublishBatch(ctx, topic, msgs)
 	c.t.must(err, "PublishBatch")
 	return ids
 }

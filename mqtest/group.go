@@ -25,7 +25,7 @@ type arrival struct {
 	mq.Message
 	topic, group          string
 	attempts, maxAttempts int
-	timestamp             time.Time
+	timestamp, dueAt      time.Time
 	deadLetter            *mq.DeadLetter
 	at                    time.Time
 }
@@ -76,7 +76,7 @@ func (g *group) join(c *client, opts ...mq.SubscribeOption) mq.Subscription {
 }
 
 func (g *group) HandleMessage(ctx context.Context, d *mq.Delivery) error {
-	a := arrival{d.Message, d.Topic, d.Group, d.Attempts, d.MaxAttempts, d.Timestamp, d.DeadLetter, time.Now()}
+	a := arrival{d.Message, d.Topic, d.Group, d.Attempts, d.MaxAttempts, d.Timestamp, d.DueAt(), d.DeadLetter, time.Now()}
 	a.Body, a.Headers = bytes.Clone(d.Body), maps.Clone(d.Headers)
 	isMarker := strings.HasPrefix(d.ID, markerPrefix)
 

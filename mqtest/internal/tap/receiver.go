@@ -51,6 +51,11 @@ func (r receiver) Extend(receipts []driver.Receipt) {
 	}
 }
 
+func (r receiver) Connected() bool {
+	reconnector, ok := r.Receiver.(driver.Reconnector)
+	return !ok || reconnector.Connected()
+}
+
 func (r receiver) Close(ctx context.Context) error {
 	if r.hooks.CloseReceiver != nil {
 		return r.hooks.CloseReceiver(ctx, r.Receiver)
