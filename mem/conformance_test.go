@@ -2,6 +2,7 @@ package mem_test
 
 import (
 	"context"
+	"errors"
 	"testing"
 
 	"github.com/mq/mq"
@@ -22,10 +23,9 @@ func TestConformance(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			defer conn.Close()
 			plain := &driver.Outgoing{To: driver.Address{Topic: topic}, Message: driver.Message{ID: mq.NewID(), Body: body}}
 			conn.Publish(ctx, []*driver.Outgoing{plain})
-			return plain.Err
+			return errors.Join(plain.Err, conn.Close())
 		},
 	})
 }

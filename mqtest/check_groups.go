@@ -48,8 +48,14 @@ func similarNamesShareNothing(t *trial) {
 	stem := "amq." + uniqueName()
 	long := stem + strings.Repeat("n", driver.MaxNameLength-len(stem)-1)
 	addresses := [][2]string{
-		{stem + ".a", "b"}, {stem, "a.b"}, {stem, "a_b"}, {stem + "_a", "b"}, {stem + ".A", "b"},
-		{long + "1", long + "1"}, {long + "1", long + "2"}, {long + "2", long + "1"},
+		{stem + ".a", "b"},
+		{stem, "a.b"},
+		{stem, "a_b"},
+		{stem + "_a", "b"},
+		{stem + ".A", "b"},
+		{long + "1", long + "1"},
+		{long + "1", long + "2"},
+		{long + "2", long + "1"},
 	}
 	var groups []*group
 	for _, address := range addresses {

@@ -91,7 +91,7 @@ func secondResponseIsAnError(t *trial) {
 	}, retryAfter(0))
 	g.expect(c.publish(g.topic, numbered("order", 10)...)...)
 	t.shutDown(g.sub)
-	if ids := c.deadLetters(g.topic, billing); len(ids) > 0 {
+	if ids := c.deadLetters(g.topic); len(ids) > 0 {
 		t.Errorf("finished messages became dead letters: %s", some(ids))
 	}
 }

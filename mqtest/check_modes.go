@@ -1,7 +1,9 @@
 package mqtest
 
 import (
+	"bytes"
 	"context"
+	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -18,6 +20,7 @@ var modeChecks = []check{
 	{"BroadcastReachesLiveSubscribers", broadcastReachesLiveSubscribers},
 	{"BroadcastRetriesLocally", broadcastRetriesLocally},
 	{"BroadcastSurvivesAReconnect", broadcastSurvivesAReconnect},
+	{"RequestsGetTheirOwnReplies", requestsGetTheirOwnReplies},
 	{"TagsMatchExactly", tagsMatchExactly},
 	{"PauseStopsIntake", pauseStopsIntake},
 	{"BackoffSlowsAFailingSubscription", backoffSlowsAFailingSubscription},
@@ -64,6 +67,27 @@ func broadcastSurvivesAReconnect(t *trial) {
 		return g.total() > 0
 	})
 	g.await(publisher.publish(g.topic, numbered("after", 20)...)...)
+}
+
+// Two clients ask at once, with the same IDs.
+func requestsGetTheirOwnReplies(t *trial) {
+	topic := uniqueName()
+	_, err := t.open().Respond(t.ctx, topic, billing, func(_ context.Context, request *mq.Delivery) (mq.Message, error) {
+		return mq.Message{Body: request.Body}, nil
+	})
+	t.must(err, "Respond")
+
+	requesters := []*client{t.open(), t.open()}
+	t.inParallel("Request", numbered("question", 100), func(i int, msg mq.Message) error {
+		ctx, cancel := context.WithTimeout(t.ctx, patience)
+		defer cancel()
+		msg.ID = fmt.Sprint(i / len(requesters))
+		reply, err := requesters[i%len(requesters)].Request(ctx, topic, msg)
+		if err == nil && !bytes.Equal(reply.Body, msg.Body) {
+			err = fmt.Errorf("%s got the reply to %s", msg.Body, reply.Body)
+		}
+		return err
+	})
 }
 
 func tagsMatchExactly(t *trial) {

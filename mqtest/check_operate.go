@@ -12,6 +12,7 @@ var operateChecks = []check{
 	{"RedriveTakesChosenIDs", redriveTakesChosenIDs},
 	{"RedriveEndsThoughMessagesFailAgain", redriveEndsThoughMessagesFailAgain},
 	{"ListingConsumesNothing", listingConsumesNothing},
+	{"ProvisionMakesGroups", provisionMakesGroups},
 	{"StatsCountABacklog", statsCountABacklog},
 }
 
@@ -35,7 +36,7 @@ func (c *client) expectRedriven(topic string, want int, opts ...mq.RedriveOption
 
 func (c *client) expectDeadLetters(topic string, want ...string) {
 	c.t.Helper()
-	if got := c.deadLetters(topic, billing); !slices.Equal(got, want) {
+	if got := c.deadLetters(topic); !slices.Equal(got, want) {
 		c.t.Errorf("%d dead letters, %s; want %d, %s", len(got), some(got), len(want), some(want))
 	}
 }
@@ -92,6 +93,21 @@ func listingConsumesNothing(t *trial) {
 	}
 	c.expectDeadLetters(g.topic, ids...)
 	c.expectDeadLetters(g.topic, ids...)
+}
+
+// The other group makes sure that the topic does not merely keep the messages.
+func provisionMakesGroups(t *trial) {
+	c := t.open()
+	other := c.consume(uniqueName(), audit, nil)
+	needs := mq.Needs{Publish: []string{other.topic}, Subscribe: []mq.SubscriptionNeeds{{Topic: other.topic, Group: billing}}}
+	if plan, err := c.Plan(t.ctx, needs); len(plan) == 0 || err != nil {
+		t.Errorf("Plan returned %v and %v", plan, err)
+	}
+	t.must(c.Provision(t.ctx, needs), "Provision")
+	ids := c.publish(other.topic, numbered("order", 20)...)
+	other.await(ids...)
+	t.must(c.Provision(t.ctx, needs), "a second Provision")
+	c.consume(other.topic, billing, nil).expect(ids...)
 }
 
 func statsCountABacklog(t *trial) {

@@ -80,6 +80,6 @@ func endlessRedeliveryIsDeadLettered(t *trial) {
 		g.expectAttempts("poison", 1)
 		return
 	}
-	t.until("it is a dead letter", func() bool { return slices.Contains(c.deadLetters(topic, billing), "poison") })
+	t.until("it is a dead letter", func() bool { return slices.Contains(c.deadLetters(topic), "poison") })
 	g.expect()
 }

@@ -23,7 +23,7 @@ var safetyChecks = []check{
 	{"19_DialsOnlyWhatItWasGiven", dialsOnlyWhatItWasGiven},
 }
 
-const markerPassword = "marker-Zq7-password" //nolint:gosec // it opens nothing
+const markerPassword = "marker-Zq7-password"
 
 // expectHidden looks for secret in c's log, and in c and values however printed.
 func (c *client) expectHidden(secret string, values ...any) {

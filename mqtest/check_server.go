@@ -48,7 +48,7 @@ func outage(begin, end func() error, witnesses ...witness) func(*trial) {
 
 		t.must(begin(), "taking the broker away")
 		restore := sync.OnceValue(end)
-		defer restore() //nolint:errcheck // for the next check, if this one fails
+		defer func() { _ = restore() }() // for the next check, if this one fails
 		if t.briefly("Publish", probe.publishing(uniqueName(), message("probe"))) == nil {
 			t.Fatal("the broker still takes messages")
 		}

@@ -86,7 +86,7 @@ func shutdownCostsNoAttempt(t *trial) {
 
 	heir := t.open()
 	heir.consume(g.topic, billing, nil, mq.WithMaxAttempts(1)).expectAttempts("order", 1)
-	if ids := heir.deadLetters(g.topic, billing); len(ids) > 0 {
+	if ids := heir.deadLetters(g.topic); len(ids) > 0 {
 		t.Errorf("Shutdown made dead letters: %s", some(ids))
 	}
 }

@@ -161,7 +161,8 @@ func checkerSeesTheWholeMessage(t *trial) {
 	book := &ledger{otherwise: mq.TxCommit}
 	p := c.joinProducers(g.topic, book)
 
-	msgs := append(awkwardMessages(), mq.Message{ID: "64 KiB", Body: []byte(strings.Repeat("compress", 8<<10))})
+	msgs := awkwardMessages()
+	msgs = append(msgs, mq.Message{ID: "64 KiB", Body: []byte(strings.Repeat("compress", 8<<10))})
 	before := time.Now().Truncate(time.Millisecond)
 	for _, msg := range msgs {
 		p.prepare(g.topic, msg)

@@ -79,7 +79,7 @@ func (v *victim) runApart(o orders) (kill func()) {
 	self, err := os.Executable()
 	t.must(err, "finding the test binary")
 
-	cmd := exec.CommandContext(t.ctx, self, "-test.run=^"+strings.ReplaceAll(regexp.QuoteMeta(t.test), "/", "$/^")+"$") //nolint:gosec // this same program
+	cmd := exec.CommandContext(t.ctx, self, "-test.run=^"+strings.ReplaceAll(regexp.QuoteMeta(t.test), "/", "$/^")+"$")
 	cmd.Env = append(os.Environ(), childVariable+"="+string(encoded))
 	_, err = cmd.StdinPipe() // held open, so that the child can tell if its parent dies
 	t.must(err, "making a pipe")

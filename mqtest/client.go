@@ -136,11 +136,11 @@ func (c *client) newTopic(groups ...string) string {
 	return topic
 }
 
-// deadLetters lists a group's dead letters by ID, and leaves them in place.
-func (c *client) deadLetters(topic, group string) []string {
+// deadLetters lists billing's dead letters by ID, and leaves them in place.
+func (c *client) deadLetters(topic string) []string {
 	c.t.Helper()
 	var ids []string
-	for d, err := range c.DeadLetters(c.t.ctx, topic, group) {
+	for d, err := range c.DeadLetters(c.t.ctx, topic, billing) {
 		c.t.must(err, "DeadLetters")
 		ids = append(ids, d.ID)
 	}

@@ -70,7 +70,7 @@ func TestNewDeliveryIsLikeARealOne(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		defer client.Close()
+		defer func() { _ = client.Close() }()
 		got := make(chan *mq.Delivery, 1)
 		if _, err := client.Subscribe(t.Context(), "topic", "group", withoutContext(func(d *mq.Delivery) error {
 			got <- d
