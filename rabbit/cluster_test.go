@@ -38,7 +38,7 @@ func (y *tally) count() int {
 	return len(y.ids)
 }
 
-func TestClusterLosesALeaderButNoMessage(t *testing.T) {
+func TestClusterLosesNodesButNoMessage(t *testing.T) {
 	t.Parallel()
 	nodes := testbroker.StartRabbitCluster(t, testbroker.RabbitOptions{})
 	url := fmt.Sprintf("amqp://%s:%s@%s,%s,%s", testbroker.User, testbroker.Password, nodes[0].Addr, nodes[1].Addr, nodes[2].Addr)
@@ -96,6 +96,9 @@ func TestClusterLosesALeaderButNoMessage(t *testing.T) {
 	must(t, nodes[0].Kill())
 	flows()
 	roundTrip(t, open(t, url))
+	must(t, nodes[0].Start())
+	must(t, nodes[1].Stop()) // the one that c has moved to
+	flows()
 	stop()
 	publishers.Wait()
 

@@ -23,7 +23,7 @@ func TestConformance(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			defer connection.Close()
+			defer func() { _ = connection.Close() }()
 			ch, err := connection.Channel()
 			if err != nil {
 				return err

@@ -126,9 +126,9 @@ func dialStock(t *testing.T, url string) *stock {
 	return &stock{ch, t, connection}
 }
 
-func (s *stock) send(exchange, key string, m amqp.Publishing) {
+func (s *stock) send(exchange string, m amqp.Publishing) {
 	s.t.Helper()
-	confirm, err := s.PublishWithDeferredConfirm(exchange, key, false, false, m)
+	confirm, err := s.PublishWithDeferredConfirm(exchange, "", false, false, m)
 	must(s.t, err)
 	if !confirm.Wait() {
 		s.t.Fatal("the broker refused a message")
@@ -165,7 +165,7 @@ func (s *stock) ready(queue string) int {
 	s.t.Helper()
 	ch, err := s.connection.Channel()
 	must(s.t, err)
-	defer ch.Close()
+	defer func() { _ = ch.Close() }()
 	state, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
 	if err != nil {
 		return -1

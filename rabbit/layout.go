@@ -6,6 +6,7 @@ import (
 	"encoding/hex"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 	"time"
 
@@ -108,7 +109,7 @@ func (l *layout) place(to driver.Address) place {
 		args["x-consumer-timeout"] = l.consumerTimeout.Milliseconds()
 	}
 	own := []resource{l.queue(name, args), dueExchange(), binding{from: dueName, to: name, key: arrivalsAt(name)}}
-	return place{name: name, key: name, queue: name, needs: append(append(topic.needs, own...), topic.bind(name)...)}
+	return place{name: name, key: name, queue: name, needs: slices.Concat(topic.needs, own, topic.bind(name))}
 }
 
 func (l *layout) topic(topic string) place {
@@ -254,7 +255,7 @@ func (p place) relay() []resource {
 	}
 	q := waitingRoom(p.name, 0, p.exchange)
 	q.args["x-dead-letter-routing-key"] = p.key
-	return []resource{q, binding{from: dueName, to: p.name, key: arrivalsAt(p.name)}}
+	return []resource{q, dueExchange(), binding{from: dueName, to: p.name, key: arrivalsAt(p.name)}}
 }
 
 func waitingRoom(name string, ttl time.Duration, exit string) queue {

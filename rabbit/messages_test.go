@@ -16,7 +16,7 @@ import (
 func TestHeadersOfEveryTypeSurviveARetry(t *testing.T) {
 	url, topic := sharedURL(t), uniqueName()
 	attempts := subscribe(t, open(t, url), topic, "g", failOnce)
-	dialStock(t, url).send(topic, "", amqp.Publishing{
+	dialStock(t, url).send(topic, amqp.Publishing{
 		ContentType: "text/plain", CorrelationId: "c", Type: "created", Priority: 3, UserId: "mq", Expiration: "600000",
 		Headers: amqp.Table{
 			"bool": true, "byte": byte(200), "int8": int8(-8), "int16": int16(-16), "int32": int32(-32), "int64": int64(-1 << 40),
@@ -49,7 +49,7 @@ func TestDeeplyNestedHeaderReachesTheHandler(t *testing.T) {
 	for range 100 {
 		deep = amqp.Table{"in": deep}
 	}
-	dialStock(t, url).send(topic, "", amqp.Publishing{MessageId: "deep", Headers: deep})
+	dialStock(t, url).send(topic, amqp.Publishing{MessageId: "deep", Headers: deep})
 	expectIDs(t, attempts, "deep", "deep")
 }
 
@@ -73,7 +73,7 @@ func TestNewerFormatStaysAsItIs(t *testing.T) {
 	url, topic := sharedURL(t), uniqueName()
 	c, operator := open(t, url), dialStock(t, url)
 	publish(t, c, topic, mq.Message{ID: "old"})
-	operator.send(topic, "", amqp.Publishing{MessageId: "new", Headers: amqp.Table{"mq-version": 2, "mq-due": 1.5}})
+	operator.send(topic, amqp.Publishing{MessageId: "new", Headers: amqp.Table{"mq-version": 2, "mq-due": 1.5}})
 	publish(t, c, topic, mq.Message{ID: "old"})
 	attempts := subscribe(t, c, topic, "g", nil)
 	expectIDs(t, attempts, "old", "old")

@@ -2,6 +2,7 @@ package rabbit
 
 import (
 	"context"
+	"errors"
 	"math"
 	"sync"
 	"sync/atomic"
@@ -22,8 +23,11 @@ const (
 	// node has died is counted until the node is back, though it holds nothing.
 	vacancyWait = 3 * time.Second
 
-	pollInterval = 20 * time.Millisecond
+	batonInterval = 10 * time.Second
+	pollInterval  = 20 * time.Millisecond
 )
+
+var errTurnLost = errors.New("RabbitMQ has given the ordered group's turn to another member")
 
 // ordered is a member of an ordered group. The members take turns, and only the
 // one whose turn it is consumes.
@@ -96,12 +100,21 @@ func (o *ordered) holdBaton(ctx context.Context) error {
 }
 
 // supplyBatons sends one at once, in case there is none, and then fresh ones,
-// so that none is held for as long as the broker's consumer timeout.
+// so that none is held for as long as the broker's consumer timeout. They also
+// show whether the turn is still ours: a partition can move it unannounced.
 func (o *ordered) supplyBatons(ctx context.Context) error {
+	var held uint64     // when the last one was sent
+	var dueBy time.Time // when that one must have come back
 	for failures := 0; ; {
-		pause := min(o.client.consumerTimeout/4, time.Minute)
+		latest := o.lastBaton.Load()
+		if held > 0 && latest == held && time.Now().After(dueBy) {
+			return errTurnLost
+		}
+		pause := min(o.client.consumerTimeout/4, batonInterval)
 		if err := o.client.forward(ctx, o.batonQueue, wire.Message{}); err == nil {
-			failures = 0
+			if failures = 0; latest != held {
+				held, dueBy = latest, time.Now().Add(o.client.WriteTimeout)
+			}
 		} else if ctx.Err() == nil {
 			failures++
 			pause = backoff.Reconnect.After(failures)

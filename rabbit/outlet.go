@@ -44,6 +44,7 @@ type knowledge struct {
 
 	mu     sync.Mutex
 	routes map[destination]*route
+	frame  *declaration // of the ladder
 	rungs  map[ladder.Rung]*declaration
 }
 
@@ -56,15 +57,15 @@ type destination struct {
 type route struct {
 	place
 	*declaration
-	word    string      // names the destination in the ladder
-	expires time.Time   // zero for never
-	proven  atomic.Bool // a message has gone this way without closing its channel
+	word   string      // names the destination in the ladder
+	proven atomic.Bool // a message has gone this way without closing its channel
 }
 
 // declaration is one try at declaring resources. err is set before done is closed.
 type declaration struct {
-	done <-chan struct{}
-	err  error
+	done    <-chan struct{}
+	err     error
+	expires time.Time // zero for never
 }
 
 func (c *conn) dialOutlet(ctx context.Context) (*outlet, error) {
@@ -102,35 +103,43 @@ func (o *outlet) forget() {
 func (o *outlet) route(k *knowledge, to destination) *route {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	previous := k.routes[to]
-	if previous != nil && !previous.failed() && (previous.expires.IsZero() || time.Now().Before(previous.expires)) {
-		return previous
+	if r := k.routes[to]; r != nil && r.stands() {
+		return r
 	}
 	r := &route{place: o.client.place(to.Address)}
 	r.word = ladder.Word(r.name)
 	if to.Group == "" {
 		_, backlog := o.client.backlog(to.Topic)
-		r.needs = append(backlog, r.needs...)
+		r.needs = slices.Concat(backlog, r.needs)
 	}
 	if to.delayed {
-		r.needs, r.expires = slices.Concat(ladderFrame(), r.needs, r.relay()), time.Now().Add(recheckDelayed)
+		r.declaration = o.declare(nil, append(r.needs, r.relay()...))
+		r.expires = time.Now().Add(recheckDelayed)
+	} else {
+		r.declaration = o.declare(nil, r.needs)
 	}
-	r.declaration = o.declare(nil, r.needs)
 	k.routes[to] = r
 	return r
 }
 
-// rungs returns the declarations of the rungs of a path that are not known to be there.
-func (o *outlet) rungs(k *knowledge, path ladder.Path, way *route) (pending []*declaration) {
+// ladder returns the declarations that a path must still wait for.
+func (o *outlet) ladder(k *knowledge, path ladder.Path) (pending []*declaration) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	if !k.frame.stands() {
+		k.frame = o.declare(nil, ladderFrame())
+		k.frame.expires = time.Now().Add(recheckDelayed)
+	}
+	if !k.frame.succeeded() {
+		pending = append(pending, k.frame)
+	}
 	for r := range path.Hops {
 		d := k.rungs[r]
-		if d == nil || d.failed() {
-			d = o.declare(way.declaration, rung(r))
+		if !d.stands() {
+			d = o.declare(k.frame, rung(r))
 			k.rungs[r] = d
 		}
-		if !isClosed(d.done) || d.err != nil {
+		if !d.succeeded() {
 			pending = append(pending, d)
 		}
 	}
@@ -141,7 +150,7 @@ func (k *knowledge) has(path ladder.Path) bool {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for r := range path.Hops {
-		if d := k.rungs[r]; d == nil || !isClosed(d.done) || d.err != nil {
+		if !k.rungs[r].succeeded() {
 			return false
 		}
 	}
@@ -155,7 +164,9 @@ func (o *outlet) declare(after *declaration, needs []resource) *declaration {
 	d := &declaration{err: fmt.Errorf("%w: connection", driver.ErrClosed)}
 	d.done = c.spawn(func() {
 		if after != nil {
-			<-after.done // its failure is not this one's, which other destinations share
+			if d.err = after.wait(c.life); d.err != nil {
+				return
+			}
 		}
 		w, err := c.control.Get(c.life)
 		if err == nil {
@@ -166,7 +177,12 @@ func (o *outlet) declare(after *declaration, needs []resource) *declaration {
 	return d
 }
 
-func (d *declaration) failed() bool { return isClosed(d.done) && d.err != nil }
+func (d *declaration) succeeded() bool { return d != nil && isClosed(d.done) && d.err == nil }
+
+// stands reports whether there is no need to try again.
+func (d *declaration) stands() bool {
+	return d != nil && (!isClosed(d.done) || d.err == nil && (d.expires.IsZero() || time.Now().Before(d.expires)))
+}
 
 func (d *declaration) wait(ctx context.Context) error {
 	if isClosed(d.done) {

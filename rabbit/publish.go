@@ -28,9 +28,9 @@ type shipment struct {
 
 type parcel struct {
 	*driver.Outgoing
-	route *route
-	path  ladder.Path
-	rungs []*declaration // those of path that it must wait for
+	route   *route
+	path    ladder.Path
+	pending []*declaration // of what path needs
 }
 
 var shipments = sync.Pool{New: func() any { return new(shipment) }}
@@ -70,7 +70,7 @@ func (s *shipment) plan(batch []*driver.Outgoing) {
 			way, last = s.route(s.knowledge, to), to
 		}
 		if p.route = way; to.delayed {
-			p.rungs = s.rungs(s.knowledge, p.path, way)
+			p.pending = s.ladder(s.knowledge, p.path)
 		}
 		s.parcels = append(s.parcels, p)
 	}
@@ -80,9 +80,9 @@ func (s *shipment) plan(batch []*driver.Outgoing) {
 func (s *shipment) awaitDeclarations(ctx context.Context) {
 	s.parcels = slices.DeleteFunc(s.parcels, func(p parcel) bool {
 		p.Err = p.route.wait(ctx)
-		for _, rung := range p.rungs {
+		for _, d := range p.pending {
 			if p.Err == nil {
-				p.Err = rung.wait(ctx)
+				p.Err = d.wait(ctx)
 			}
 		}
 		return p.Err != nil

@@ -38,7 +38,7 @@ func receiveBacklog(t *testing.T, mode driver.Mode, count, window int) (_ driver
 	address, group := sharedURL(t), driver.Address{Topic: uniqueName(), Group: "g"}
 	c := open(t, address)
 	must(t, c.EnsureGroup(t.Context(), group.Topic, group.Group))
-	messages, _ := numbered(0, count)
+	messages, _ := numbered(count)
 	publish(t, c, group.Topic, messages...)
 
 	u, err := url.Parse(address)

@@ -116,7 +116,7 @@ func (s server) tls(t *testing.T) {
 func (s server) sizeLimit(t *testing.T) {
 	c, topic := open(t, s.URL), uniqueName()
 	must(t, c.EnsureGroup(t.Context(), topic, "g"))
-	batch, _ := numbered(0, 300)
+	batch, _ := numbered(300)
 	for i := range batch {
 		if batch[i].Body = make([]byte, i%7*1000); i%100 == 50 {
 			batch[i].Body = make([]byte, sizeLimit+1)
@@ -311,7 +311,7 @@ func (s server) memoryAlarm(t *testing.T) {
 	backlog, blocked := uniqueName(), uniqueName()
 	must(t, c.EnsureGroup(t.Context(), backlog, "g"))
 	must(t, c.EnsureGroup(t.Context(), blocked, "g"))
-	waiting, _ := numbered(0, 500)
+	waiting, _ := numbered(500)
 	publish(t, c, backlog, waiting...)
 
 	s.ctl(t, "set_vm_memory_high_watermark", "0.0000001")

@@ -21,8 +21,11 @@ type shared struct {
 	*member
 	feed    *feed
 	private bool
-	shares  []share // steer's own while it runs
 	wake    chan struct{}
+
+	// These are steer's own while it runs.
+	shares []share
+	met    int // the window that it last caught up with
 
 	mu       sync.Mutex
 	window   int
@@ -94,7 +97,7 @@ func (s *shared) steerIfNeeded() {
 
 // steer keeps the consumers in step with the window.
 func (s *shared) steer(ctx context.Context) error {
-	for steered := 0; ; {
+	for {
 		select {
 		case <-s.wake:
 		case <-s.feed.Done():
@@ -102,29 +105,34 @@ func (s *shared) steer(ctx context.Context) error {
 		case <-ctx.Done():
 			return nil
 		}
-		for {
-			s.mu.Lock()
-			window, prefetch := s.window, s.prefetch
-			if prefetch <= window {
-				s.unpark()
-			}
-			s.mu.Unlock()
-
-			// A request under way is seen through, so that Close knows every consumer.
-			var err error
-			room := window - prefetch - s.carried()
-			if len(s.shares) > 0 && room < 0 {
-				err = s.drop(s.client.life)
-			} else if room > 0 && (window != steered || room == window-prefetch || prefetch == 0 || room >= window/8) {
-				err = s.add(s.client.life, room)
-			} else {
-				steered = window
-				break
-			}
-			if err != nil || ctx.Err() != nil {
-				return err
-			}
+		// A request under way is seen through, so that Close knows every consumer.
+		if err := s.step(s.client.life); err != nil {
+			return err
 		}
+	}
+}
+
+// step adds or cancels a consumer if the window calls for it, and then asks for another step.
+func (s *shared) step(ctx context.Context) error {
+	s.mu.Lock()
+	window, prefetch := s.window, s.prefetch
+	if prefetch <= window {
+		s.unpark()
+	}
+	s.mu.Unlock()
+
+	carried := s.carried()
+	switch room := window - prefetch - carried; {
+	case room < 0 && prefetch > 0:
+		defer nudge(s.wake)
+		return s.drop(ctx)
+	case room > 0 && (window != s.met || carried == 0 || prefetch == 0 || room >= window/8):
+		// Room that comes back as carried deliveries are settled is taken in few steps.
+		defer nudge(s.wake)
+		return s.add(ctx, room)
+	default:
+		s.met = window
+		return nil
 	}
 }
 
@@ -142,12 +150,7 @@ func (s *shared) carried() (count int) {
 
 func (s *shared) add(ctx context.Context, prefetch int) error {
 	if len(s.shares) == maxShares { // start afresh
-		for len(s.shares) > 0 {
-			if err := s.drop(ctx); err != nil {
-				return err
-			}
-		}
-		return nil
+		return s.dropAll(ctx)
 	}
 	added := share{s.feed.nextName(), prefetch}
 	s.shares = append(s.shares, added)
@@ -164,6 +167,13 @@ func (s *shared) drop(ctx context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.prefetch -= last.prefetch
+	return err
+}
+
+func (s *shared) dropAll(ctx context.Context) (err error) {
+	for len(s.shares) > 0 && err == nil {
+		err = s.drop(ctx)
+	}
 	return err
 }
 
@@ -189,10 +199,7 @@ func (s *shared) Close(ctx context.Context) error {
 		if s.feed.Err() != nil { // Fail has said so, or nothing is left to hand back
 			return nil
 		}
-		for len(s.shares) > 0 && err == nil {
-			err = s.drop(ctx)
-		}
-		if err == nil {
+		if err = s.dropAll(ctx); err == nil {
 			err = s.feed.sync(ctx, s.queue)
 		}
 		s.unpark()

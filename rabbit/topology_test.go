@@ -3,6 +3,7 @@ package rabbit_test
 import (
 	"context"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -12,8 +13,8 @@ import (
 	"github.com/mq/mq"
 )
 
-func numbered(from, to int) (messages []mq.Message, ids []string) {
-	for i := from; i < to; i++ {
+func numbered(count int) (messages []mq.Message, ids []string) {
+	for i := range count {
 		messages, ids = append(messages, mq.Message{ID: strconv.Itoa(i), Key: "k"}), append(ids, strconv.Itoa(i))
 	}
 	return messages, ids
@@ -67,7 +68,7 @@ func TestAnothersExchangeIsNotTakenForATopic(t *testing.T) {
 func TestBacklogGoesWholeToTheFirstGroup(t *testing.T) {
 	url, topic := sharedURL(t), uniqueName()
 	c := open(t, url)
-	backlog, _ := numbered(0, 2000)
+	backlog, _ := numbered(2000)
 	publish(t, c, topic, backlog...)
 	first, second := subscribe(t, c, topic, "first", nil), subscribe(t, open(t, url), topic, "second", nil)
 	seen := map[string]bool{}
@@ -87,7 +88,7 @@ func TestBacklogKeepsItsOrder(t *testing.T) {
 		for name, ensured := range map[string]bool{"Subscribe": false, "EnsureGroup": true} {
 			t.Run(queueType+"/"+name, func(t *testing.T) {
 				c, topic := open(t, sharedURL(t), mq.WithParam("queue_type", queueType)), uniqueName()
-				messages, ids := numbered(0, 700)
+				messages, ids := numbered(700)
 				publish(t, c, topic, messages[:600]...)
 				if ensured {
 					must(t, c.EnsureGroup(t.Context(), topic, "g"))
@@ -109,7 +110,7 @@ func TestOrderHoldsAcrossMembersWithDifferentWindows(t *testing.T) {
 	url, topic := sharedURL(t), uniqueName()
 	c := open(t, url)
 	must(t, c.EnsureGroup(t.Context(), topic, "g"))
-	messages, ids := numbered(0, 600)
+	messages, ids := numbered(600)
 	publish(t, c, topic, messages...)
 
 	handled := make(chan *mq.Delivery, 2*len(messages))
@@ -141,7 +142,7 @@ func TestPausedOrderedMemberBeatsTheConsumerTimeoutAndKeepsItsTurn(t *testing.T)
 		return nil
 	}), mq.WithOrdering())
 	must(t, err)
-	messages, ids := numbered(0, 20)
+	messages, ids := numbered(20)
 	publish(t, c, topic, messages[0])
 	expectIDs(t, first, ids[0])
 
@@ -181,4 +182,27 @@ func TestClassicQueues(t *testing.T) {
 
 	publish(t, open(t, url), topic, mq.Message{ID: "from a quorum client", Delay: 100 * time.Millisecond})
 	expectIDs(t, attempts, "from a quorum client", "from a quorum client")
+}
+
+// A consumer of higher priority takes the turn, as one beyond a partition would.
+func TestOrderedMemberNoticesThatItsTurnHasGone(t *testing.T) {
+	url, topic := sharedURL(t), uniqueName()
+	c := open(t, url, mq.WithMessageTimeout(4*time.Second), mq.WithWriteTimeout(5*time.Second))
+	if strings.HasPrefix(c.Capabilities().Version, "3.") {
+		t.Skip("only RabbitMQ 4 moves a single active consumer by priority")
+	}
+	attempts := subscribe(t, c, topic, "g", nil, mq.WithOrdering())
+	publish(t, c, topic, mq.Message{ID: "before"})
+	expectIDs(t, attempts, "before")
+
+	rival := dialStock(t, url)
+	_, err := rival.Consume("mq/baton/"+topic+":g", "", true, false, false, false, amqp.Table{"x-priority": 1})
+	must(t, err)
+	until(t, "the member has stopped consuming", func() bool {
+		state, err := rival.QueueDeclarePassive(topic+":g", true, false, false, false, nil)
+		return err == nil && state.Consumers == 0
+	})
+	must(t, rival.Close())
+	publish(t, c, topic, mq.Message{ID: "after"})
+	expectIDs(t, attempts, "after")
 }

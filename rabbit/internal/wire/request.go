@@ -3,6 +3,7 @@ package wire
 import (
 	"context"
 	"errors"
+	"strconv"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -27,13 +28,19 @@ func (c *Conn) Inspect(ctx context.Context, queue string) (amqp.Queue, error) {
 	})
 }
 
+// refusal is the reason that the broker gave for closing a channel or connection.
+type refusal struct {
+	code int
+	text string
+}
+
+func (r refusal) Error() string { return "RabbitMQ says " + strconv.Quote(r.text) }
+
 // Refusal returns the code and text with which the broker refused something,
 // or 0 if err is anything else.
 func Refusal(err error) (code int, text string) {
-	if refusal, ok := errors.AsType[*amqp.Error](err); ok && refusal.Server {
-		return refusal.Code, refusal.Reason
-	}
-	return 0, ""
+	r, _ := errors.AsType[refusal](err)
+	return r.code, r.text
 }
 
 func ask[T any](ctx context.Context, c *Conn, request func(*amqp.Channel) (T, error)) (none T, err error) {
@@ -90,6 +97,9 @@ func await[T any](ctx context.Context, c *Conn, request func() (T, error), disca
 	}
 	select {
 	case r := <-results:
+		if e, ok := errors.AsType[*amqp.Error](r.err); ok && e.Server {
+			return none, refusal{e.Code, e.Reason}
+		}
 		if r.err != nil && c.Broken() {
 			return none, c.Err()
 		}

@@ -8,8 +8,6 @@ import (
 	"slices"
 	"sync/atomic"
 	"time"
-
-	amqp "github.com/rabbitmq/amqp091-go"
 )
 
 // frameLimit is generous, as the broker adds headers to a frame that was full.
@@ -158,5 +156,5 @@ func (t *tap) flush() {
 }
 
 func readClose(args *cursor[[]byte]) error {
-	return &amqp.Error{Code: int(args.uint(2)), Reason: string(args.short()), Server: true}
+	return refusal{int(args.uint(2)), string(args.short())}
 }
