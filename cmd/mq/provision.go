@@ -12,6 +12,7 @@ import (
 type provisionFlags struct {
 	needs                      mq.Needs
 	shared, ordered, broadcast []string
+	respond                    []string
 	apply                      bool
 }
 
@@ -41,27 +42,31 @@ administrator's credentials in the URL. Each flag but --user may be repeated.`,
 	flags.StringSliceVar(&f.ordered, "ordered", nil, "it subscribes in order to this `TOPIC/GROUP`")
 	flags.StringSliceVar(&f.broadcast, "broadcast", nil, "it subscribes to the broadcasts of this `TOPIC/GROUP`")
 	flags.StringSliceVar(&f.needs.ProducerGroups, "producer-group", nil, "it sends transactions as this producer `GROUP`")
+	flags.StringSliceVar(&f.needs.Request, "request", nil, "it sends requests to this `TOPIC`")
+	flags.StringSliceVar(&f.respond, "respond", nil, "it answers requests as this `TOPIC/GROUP`")
 	flags.StringVar(&f.needs.User, "user", "", "its `ACCOUNT`, which is to be granted all this")
 	flags.BoolVar(&f.apply, "apply", false, "create what is missing")
-	cmd.MarkFlagsOneRequired("publish", "subscribe", "ordered", "broadcast", "producer-group")
+	cmd.MarkFlagsOneRequired("publish", "subscribe", "ordered", "broadcast", "producer-group", "request", "respond")
 	return cmd
 }
 
 func (f *provisionFlags) addSubscriptions() error {
 	for _, kind := range []struct {
 		names   []string
+		into    *[]mq.SubscriptionNeeds
 		options []mq.SubscribeOption
 	}{
-		{f.shared, nil},
-		{f.ordered, []mq.SubscribeOption{mq.WithOrdering()}},
-		{f.broadcast, []mq.SubscribeOption{mq.WithBroadcast()}},
+		{f.shared, &f.needs.Subscribe, nil},
+		{f.respond, &f.needs.Respond, nil},
+		{f.ordered, &f.needs.Subscribe, []mq.SubscribeOption{mq.WithOrdering()}},
+		{f.broadcast, &f.needs.Subscribe, []mq.SubscribeOption{mq.WithBroadcast()}},
 	} {
 		for _, name := range kind.names {
 			topic, group, found := strings.Cut(name, "/")
 			if !found {
 				return usageError("subscription %q: write it as TOPIC/GROUP", name)
 			}
-			f.needs.Subscribe = append(f.needs.Subscribe, mq.SubscriptionNeeds{Topic: topic, Group: group, Options: kind.options})
+			*kind.into = append(*kind.into, mq.SubscriptionNeeds{Topic: topic, Group: group, Options: kind.options})
 		}
 	}
 	return nil

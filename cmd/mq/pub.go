@@ -142,7 +142,7 @@ func (a *app) readBody(ctx context.Context, name string, caps mq.Capabilities) (
 }
 
 func tooLarge(what string, caps mq.Capabilities) error {
-	return fmt.Errorf("%w: %s has more than %d bytes, the limit on this %s broker", mq.ErrTooLarge, what, caps.MaxMessageSize, caps.Broker)
+	return failure(exitRefused, "%s has more than %d bytes, the limit on this %s broker", what, caps.MaxMessageSize, caps.Broker)
 }
 
 // open returns a file, or standard input for "-", whose reads end when ctx does.

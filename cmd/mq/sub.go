@@ -38,8 +38,8 @@ Without GROUP it watches: it sees copies of what is published while it runs, tak
 nothing from any group, and leaves nothing behind.
 
 With GROUP it consumes as a member of that group, which it creates if need be. A
-message is finished only once it has been written out. To take a few, use --count
-and not head, which discards what it has read ahead.`,
+message is finished only once it has been written out; the rest go back to the
+group at no cost in attempts.`,
 		Example: `  mq sub orders
   mq sub orders billing --count 10 --json
   mq sub reports archive --count 1 --raw > report.pdf`,
@@ -72,6 +72,7 @@ and not head, which discards what it has read ahead.`,
 		}
 		return a.connected(ctx, func(client *mq.Client) error {
 			if !watching {
+				a.stdout = handOver(a.stdout)
 				return a.consume(ctx, client, args[0], args[1], &f, f.options()...)
 			}
 			if !f.force {
@@ -108,16 +109,13 @@ func checkWatchable(ctx context.Context, client *mq.Client, topic string) error 
 		return nil
 	}
 	groups, err := client.Stats(ctx, topic)
-	if err == nil && len(groups) == 0 {
-		// A group that does not exist yet is counted as what it would get.
-		if groups, err = client.Stats(ctx, topic, watchLabel); err == nil && groups[0].Ready > 0 {
-			return failure(exitUnsupported, "watching would discard the %s that NSQ keeps for the first group of %s\nName a GROUP to consume them, or add --force.",
-				plural(groups[0].Ready, "message"), topic)
-		}
-	}
-	if errors.Is(err, mq.ErrUnsupported) {
+	switch {
+	case errors.Is(err, mq.ErrUnsupported):
 		return failure(exitUnsupported, "watching an NSQ topic that has no group yet discards its messages, and this URL gives no way to check\n"+
 			"Add nsqd_http=HOST:4151 or lookupd=HOST:4161 to the URL, name a GROUP, or add --force.")
+	case err == nil && len(groups) == 0:
+		return failure(exitUnsupported, "%s has no group yet, so watching would discard the messages that NSQ keeps for its first\n"+
+			"Name a GROUP to consume them, or add --force.", topic)
 	}
 	return err
 }
@@ -173,6 +171,9 @@ func (p *printer) HandleMessage(_ context.Context, d *mq.Delivery) error {
 	if p.stopped {
 		return mq.Snooze(0)
 	}
+	if p.timer != nil {
+		p.timer.Stop() // the time spent writing is not idleness
+	}
 	if err := p.print(d); err != nil {
 		p.stop(err)
 		return mq.Snooze(0)
@@ -185,13 +186,9 @@ func (p *printer) HandleMessage(_ context.Context, d *mq.Delivery) error {
 	return nil
 }
 
-// startIdling restarts the wait of --idle, which leaves out the time spent writing.
 func (p *printer) startIdling() {
 	if p.idle == 0 {
 		return
-	}
-	if p.timer != nil {
-		p.timer.Stop()
 	}
 	before := p.printed
 	p.timer = time.AfterFunc(p.idle, func() {

@@ -1,0 +1,122 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/mq/mq"
+)
+
+func TestPingAndStats(t *testing.T) {
+	s := memShell(t)
+	s.run("ping").exits(exitOK, "mem 1", "Ordering             yes")
+	equal(t, "size", decode[pingJSON](s.run("ping", "--json"))[0].MaxMessageSize, s.client.Capabilities().MaxMessageSize)
+
+	s.run("stats", s.topic).exits(exitOK, "no groups")
+	s.group(mq.Message{}, mq.Message{}, mq.Message{Delay: time.Hour})
+	equal(t, "table", s.run("stats", s.topic).stdout, ""+
+		"GROUP  READY  IN FLIGHT  DELAYED  DEAD LETTERS\n"+
+		"g      2      0          1        0\n")
+	equal(t, "JSON", s.run("stats", s.topic, "g", "--json").stdout, `{"group":"g","ready":2,"in_flight":0,"delayed":1,"dead_letters":0}`+"\n")
+}
+
+func TestDeadLetters(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := memShell(t).group(numbered(4)...)
+		s.run("dlq", "list", s.topic, "g").exits(exitOK, "No dead letters")
+		reason := strings.Repeat("é", 100)
+		s.bury(4, reason)
+
+		s.run("dlq", "list", s.topic, "g").exits(exitOK, "m0", "m3", " "+strings.Repeat("é", 48)+"…")
+		listed := decode[messageJSON](s.run("dlq", "list", s.topic, "g", "--json", "-n", "2").exits(exitOK))
+		equal(t, "listed", len(listed), 2)
+		equal(t, "cause", *listed[0].DeadLetter, deadLetterJSON{Topic: s.topic, Group: "g", Error: reason, Attempts: 1})
+		equal(t, "after listing", s.stats().DeadLetters, 4)
+
+		s.run("dlq", "redrive", s.topic, "g", "--id", "").exits(exitNotFound, "Redrove 0")
+		s.run("dlq", "redrive", s.topic, "g", "--id", "m1", "--id", "m1").exits(exitOK, "Redrove 1 dead letter.")
+		s.run("dlq", "redrive", s.topic, "g", "--id", "m1", "--id", "m2").exits(exitNotFound, "1 of 2 IDs")
+		equal(t, "redriven", bodies(s.take(2)), "1|2")
+		s.run("dlq", "redrive", s.topic, "g", "--json").exits(exitOK, `{"redriven":2}`)
+		equal(t, "at the end", s.stats(), mq.GroupStats{Group: "g", Ready: 2})
+	})
+}
+
+func TestParkedTransactions(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := memShell(t).group()
+		var committed atomic.Bool
+		producer, err := s.client.TxProducer(t.Context(), "shop", func(context.Context, *mq.Prepared) (mq.TxState, error) {
+			if committed.Load() {
+				return mq.TxCommit, nil
+			}
+			return mq.TxUnknown, nil
+		}, mq.WithParkAfter(time.Minute))
+		must(t, err)
+		_, err = producer.Prepare(t.Context(), s.topic, mq.Message{ID: "order-1", Body: []byte("paid")})
+		must(t, err)
+		time.Sleep(time.Hour)
+
+		s.run("dlq", "list", "--parked", "shop").exits(exitOK, "order-1", "paid")
+		committed.Store(true)
+		s.run("dlq", "redrive", "--parked", "shop").exits(exitOK, "Redrove 1 ")
+		equal(t, "committed", bodies(s.take(1)), "paid")
+	})
+}
+
+func TestMoveSaysWhatRemains(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		from, to := memShell(t).group(mq.Message{ID: "dead"}), memShell(t)
+		to.topic = from.topic
+		from.bury(1, "no")
+		from.group(mq.Message{ID: "now"}, mq.Message{ID: "later", Delay: 30 * time.Second})
+		move := []string{"move", from.topic, "g", "--to", to.url}
+
+		from.run(move...).exits(exitOK, "Moved 1 message.", "1 delayed message", "--follow", "1 dead letter", "--dead-letters")
+		equal(t, "moved", to.take(1)[0].ID, "now")
+		from.run(append(move, "--dead-letters", "--json")...).exits(exitOK, `{"moved":1,`, `"delayed":1,"dead_letters":0}`)
+		to.run("dlq", "list", to.topic, "g").exits(exitOK, "dead")
+
+		interrupt, wait := from.start(process{}, append(move, "--follow")...)
+		equal(t, "followed", to.take(1)[0].ID, "later")
+		synctest.Wait()
+		interrupt()
+		equal(t, "notes", wait().exits(exitOK, "Moved 1 message.").stderr, "")
+	})
+}
+
+func TestProvision(t *testing.T) {
+	s := memShell(t)
+	args := []string{"provision", "--publish", s.topic, "--subscribe", s.topic + "/g", "--producer-group", "shop"}
+	s.run(args...).exits(exitOK, "KIND", mq.DeadLetterTopic(s.topic, "g"), mq.ParkedTopic("shop"), "Add --apply")
+	s.run("stats", s.topic).exits(exitOK, "no groups")
+
+	created := decode[resourceJSON](s.run(append(args, "--apply", "--json")...).exits(exitOK))
+	equal(t, "first", created[0], resourceJSON{"group", "g", "of topic " + s.topic})
+	s.run("stats", s.topic, "--json").exits(exitOK, `"group":"g"`)
+	s.run("provision", "--request", "ask", "--respond", "quote/r", "--ordered", "ledger/o").exits(exitOK, "of topic quote", "of topic ledger")
+	s.run(append(args, "--user", "shop")...).exits(exitUnsupported, "grants")
+}
+
+func TestBenchCountsOnlyItsOwnMessages(t *testing.T) {
+	s := memShell(t)
+	s.topic = benchName
+	s.group(mq.Message{}, mq.Message{Body: make([]byte, 100)})
+	got := decode[benchJSON](s.run("bench", "-n", "500", "--json").exits(exitOK))[0]
+	equal(t, "counts", fmt.Sprint(got.Messages, got.Duplicates), "500 0")
+	s.run("stats", benchName, benchName, "--json").exits(exitOK, `"ready":0,"in_flight":0`)
+	s.run("bench", "-n", "1").exits(exitOK, "MSG/S", "deliver")
+}
+
+func TestMeasure(t *testing.T) {
+	var latencies []time.Duration
+	for ms := 200; ms > 0; ms-- {
+		latencies = append(latencies, time.Duration(ms)*time.Millisecond)
+	}
+	equal(t, "measurement", measure(latencies, 4*time.Second), measurement{PerSecond: 50, P50: 100, P99: 198, Max: 200})
+}
