@@ -53,19 +53,20 @@ var (
 
 // run calls the handler, and answers for it unless it has done so itself.
 func (a *attempt) run() {
-	err, crashed := errExited, true
+	response, crashed := Response{Action: ActionRequeue, Delay: DefaultDelay, Err: errExited}, true
 	defer func() {
 		if cause := recover(); cause != nil {
-			err = fmt.Errorf("panic: %v", cause)
+			response.Err = fmt.Errorf("panic: %v", cause)
 			a.sub.log.Error("mq: handler panicked", "id", a.id, "panic", cause, "stack", string(debug.Stack()))
 		}
 		if crashed || !a.manual.Load() {
-			_ = a.respond(ResponseTo(err), true) // it fails if there has been an answer
-		} else if err != nil {
-			a.sub.log.Warn("mq: handler failed after disabling auto-response", "id", a.id, "error", err)
+			_ = a.respond(response, true) // it fails if there has been an answer
+		} else if response.Err != nil {
+			a.sub.log.Warn("mq: handler failed after disabling auto-response", "id", a.id, "error", response.Err)
 		}
 	}()
-	err, crashed = a.sub.handler.HandleMessage(a, &a.delivery), false
+	// Reading the error can panic too, if it is a nil pointer.
+	response, crashed = ResponseTo(a.sub.handler.HandleMessage(a, &a.delivery)), false
 }
 
 // respond takes the handler's answer. brake says that a failure counts towards WithBackoff.
@@ -101,14 +102,13 @@ func (a *attempt) answer(given Response, brake bool, later error) error {
 		s.mu.Unlock()
 		return nil
 	}
-	if errors.Is(given.Err, ErrLeaseLost) && errors.Is(later, ErrLeaseLost) {
+	if errors.Is(later, ErrLeaseLost) && errors.Is(given.Err, ErrLeaseLost) {
 		a.endContext(ErrLeaseLost)
 	}
-	l := a.detach()
-	if brake {
+	s.settle(a.detach(), outcome)
+	if brake { // only now, or the message would be handed back with the unstarted ones
 		s.brakeFor(given.Action)
 	}
-	s.settle(l, outcome)
 	a.concludeIfOver()
 	s.mu.Unlock()
 

@@ -2,6 +2,7 @@ package mq
 
 import (
 	"cmp"
+	"fmt"
 	"strconv"
 	"strings"
 	"time"
@@ -59,7 +60,7 @@ func queueOf(topic, group string) (driver.Address, error) {
 
 // errorText makes an error fit in a header.
 func errorText(err error) string {
-	text := strings.ToValidUTF8(err.Error(), "\uFFFD")
+	text := strings.ToValidUTF8(fmt.Sprint(err), "\uFFFD") // fmt survives a nil pointer
 	if len(text) > maxDeadLetterError {
 		text = strings.ToValidUTF8(text[:maxDeadLetterError], "")
 	}

@@ -43,7 +43,8 @@ type flow struct {
 	brakeLevel int         // failures that no success has undone
 	brakeTimer *time.Timer // set while waiting after one
 	extra      int         // held messages that are outside the in-flight limit
-	headroom   int         // what the window allows for them
+	extraBytes int
+	headroom   int // what the window allows for them
 }
 
 func (s *subscription) State() State {
@@ -116,10 +117,18 @@ func (s *subscription) window() int {
 	return withinWindow(s.client.caps, limit+s.headroom)
 }
 
+// hasExtraRoom keeps memory flat however many messages are held. A scan has no
+// choice but to hold all that it passes over, and keeps no bodies.
+func (s *subscription) hasExtraRoom() bool {
+	const most, mostBytes = 4096, 8 << 20
+	return s.verbatim || s.extra < max(most, s.maxInFlight) && s.extraBytes < mostBytes
+}
+
 // widen counts held messages, and keeps room for them in the window. It moves in
 // large steps, since changing the window is costly on some brokers.
-func (s *subscription) widen(by int) {
-	s.extra += by
+func (s *subscription) widen(messages, bytes int) {
+	s.extra += messages
+	s.extraBytes += bytes
 	was := s.headroom
 	switch {
 	case s.extra == 0:

@@ -31,7 +31,7 @@ type Hooks struct {
 func WithMiddleware(middleware ...Middleware) Option {
 	return func(s *settings) error {
 		s.middleware = append(s.middleware, middleware...)
-		return nil
+		return require(!slices.ContainsFunc(middleware, func(m Middleware) bool { return m == nil }), "WithMiddleware was given nil")
 	}
 }
 
@@ -39,7 +39,7 @@ func WithMiddleware(middleware ...Middleware) Option {
 func WithPublishMiddleware(middleware ...PublishMiddleware) Option {
 	return func(s *settings) error {
 		s.publishMiddleware = append(s.publishMiddleware, middleware...)
-		return nil
+		return require(!slices.ContainsFunc(middleware, func(m PublishMiddleware) bool { return m == nil }), "WithPublishMiddleware was given nil")
 	}
 }
 

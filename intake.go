@@ -42,7 +42,10 @@ func (s *subscription) admit(l *lease, now time.Time) {
 		s.postpone(l, now)
 	case l.Redeliveries < redeliveriesToShuffle || s.mode == driver.Private || isDeadLetterTopic(s.intake.Topic):
 		s.enqueue(l)
-	case l.Redeliveries >= redeliveriesToReject:
+	case l.Redeliveries >= redeliveriesToReject && !s.culpritFound:
+		// Ordered messages cannot be shuffled, so only the first is blamed. If it was
+		// innocent, the next process blames the next.
+		s.culpritFound = s.mode == driver.Ordered
 		reason := fmt.Errorf("delivered %d times with no answer; it may be crashing the process", l.Redeliveries)
 		s.logAside("mq: message dead-lettered", l, reason)
 		s.joinLane(l)
@@ -105,7 +108,7 @@ func (s *subscription) handBack(l *lease) {
 	case s.mode == driver.Ordered, se.withdrawals[l.Receipt.Source] != nil:
 		s.end(l) // the driver returns it with the rest of its source
 	case s.mode == driver.Shared && l.Redeliveries >= redeliveriesToCopy && l.setbacks == 0 &&
-		l.Unreadable == nil && !isDeadLetterTopic(s.intake.Topic):
+		l.Unreadable == nil && !s.verbatim && !isDeadLetterTopic(s.intake.Topic):
 		s.copyBack(l)
 	default:
 		s.release(l)

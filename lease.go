@@ -24,6 +24,7 @@ type lease struct {
 	lane                       *lane
 	owed                       bool // it must run although its source is leaving
 	tried                      bool // it has had an attempt here
+	suspect                    bool // it has been redelivered often
 	setbacks                   int  // failures to copy or to read it
 
 	// At most one of these is set. With none, the message waits for a worker.
@@ -44,6 +45,7 @@ func (l *lease) begin(se *session, d *driver.Delivery, now time.Time) {
 	l.Delivery, l.session, l.received = *d, se, now
 	l.body, l.spareBody = bufpool.Clone(d.Body), d.Body
 	l.Body = l.body.Bytes
+	l.suspect = l.Redeliveries >= redeliveriesToShuffle
 	if l.ID == "" {
 		l.ID = NewID()
 	}
@@ -52,13 +54,20 @@ func (l *lease) begin(se *session, d *driver.Delivery, now time.Time) {
 	}
 }
 
+func (l *lease) dropBody() {
+	if l.body != nil {
+		l.body.Free()
+	}
+	l.body, l.Body, l.spareBody = nil, nil, nil
+}
+
 func (l *lease) unstarted() bool { return l.attempt == nil && l.copy == nil }
 
 // holdUntil calls then, with the mutex held, unless l ends first. A zero time is never.
 func (s *subscription) holdUntil(l *lease, until time.Time, extra bool, then func()) {
-	h := &hold{extra: extra}
-	if l.hold = h; extra {
-		s.widen(1)
+	h := &hold{extra: extra && s.hasExtraRoom()}
+	if l.hold = h; h.extra {
+		s.widen(1, len(l.Body))
 	}
 	if !until.IsZero() {
 		h.timer = time.AfterFunc(time.Until(until), func() {
@@ -81,7 +90,7 @@ func (s *subscription) unhold(l *lease) {
 		l.hold = nil
 		stopTimer(&h.timer)
 		if h.extra {
-			s.widen(-1)
+			s.widen(-1, -len(l.Body))
 		}
 	}
 }
@@ -94,8 +103,8 @@ func (s *subscription) end(l *lease) {
 	s.unhold(l)
 	l.inSession.Unlink()
 	l.inQueue.Unlink()
-	l.body.Free()
-	l.body, l.Body, l.spareBody, l.copy = nil, nil, nil, nil
+	l.dropBody()
+	l.copy = nil
 	if l.lane != nil {
 		l.inLane.Unlink()
 		s.advance(l.lane)
@@ -177,7 +186,7 @@ func (s *subscription) tend(se *session) {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !se.closeBy.IsZero() && !now.Before(se.closeBy) {
+	if !se.renewBy.IsZero() && !now.Before(se.renewBy) {
 		se.lose(func(*lease) bool { return true })
 	}
 }
@@ -186,44 +195,15 @@ func (s *subscription) tend(se *session) {
 // ordered group, only handing back everything at once keeps the order.
 func (s *subscription) refresh(l *lease) {
 	se := l.session
-	if s.mode != driver.Ordered {
+	switch {
+	case s.mode != driver.Ordered:
 		s.handBack(l)
-	} else if !se.closing {
-		se.closeBy = l.received.Add(s.terms.runUntil)
+	case !se.renewBy.IsZero() || se.leaving(l.Receipt.Source):
+	case se.rewinder != nil:
+		se.renewBy = l.received.Add(s.terms.runUntil)
+		se.rewinds = append(se.rewinds, l.Receipt.Source)
+	default:
+		se.renewBy = l.received.Add(s.terms.runUntil)
 		se.beginClosing()
 	}
-}
-
-// progress is how far the retries of a message have come, where they wait in
-// memory and the broker's copy knows nothing of them.
-type progress struct {
-	attempts  int
-	dueAt     time.Time
-	timestamp time.Time // tells apart messages that share an ID
-}
-
-// remember keeps the progress of l, in case it comes back to this member.
-func (s *subscription) remember(l *lease) {
-	const most = 10_000 // the rest have gone to other members
-	if s.mode == driver.Shared || !l.tried {
-		return
-	}
-	if s.progress == nil || len(s.progress) >= most {
-		s.progress = map[string]progress{}
-	}
-	s.progress[l.ID] = progress{l.Attempts, l.DueAt, l.Timestamp}
-}
-
-// recall undoes remember, and reports whether it did.
-func (s *subscription) recall(l *lease) bool {
-	if len(s.progress) == 0 {
-		return false
-	}
-	p, ok := s.progress[l.ID]
-	if !ok || !p.timestamp.Equal(l.Timestamp) && !l.Timestamp.Equal(l.received) {
-		return false
-	}
-	delete(s.progress, l.ID)
-	l.Attempts, l.DueAt, l.tried = p.attempts, p.dueAt, true
-	return true
 }

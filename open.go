@@ -68,7 +68,7 @@ func unknownScheme(scheme string) error {
 
 func open(ctx context.Context, d driver.Driver, cfg driver.Config, opts []Option) (*Client, error) {
 	s := defaultSettings(cfg)
-	if err := WithOptions(opts...)(&s); err != nil {
+	if err := apply(&s, opts...); err != nil {
 		return nil, err
 	}
 	if err := checkKeys(s.Params, slices.Concat(commonKeys, d.Keys())); err != nil {

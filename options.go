@@ -39,20 +39,26 @@ func require(ok bool, rule string) error {
 
 // WithOptions bundles options into one.
 func WithOptions(opts ...Option) Option {
-	return func(s *settings) error {
-		for _, opt := range opts {
-			if err := opt(s); err != nil {
-				return err
-			}
+	return func(s *settings) error { return apply(s, opts...) }
+}
+
+// apply skips nil options, which lets a caller pass one conditionally.
+func apply[S any, O ~func(*S) error](settings *S, opts ...O) error {
+	for _, opt := range opts {
+		if opt == nil {
+			continue
 		}
-		return nil
+		if err := opt(settings); err != nil {
+			return err
+		}
 	}
+	return nil
 }
 
 // WithOptionsFor applies the option that choose returns for the scheme of a client's
 // URL. It is called once for each client, so what it makes is that client's own.
 func WithOptionsFor(choose func(scheme string) Option) Option {
-	return func(s *settings) error { return choose(s.Scheme)(s) }
+	return func(s *settings) error { return apply(s, choose(s.Scheme)) }
 }
 
 // WithLogger sets where the client logs. The default is [slog.Default].

@@ -114,6 +114,9 @@ func (p *publisher) admit(ctx context.Context, batch []*Confirmation, deadline t
 		if err := p.awaitRoom(ctx, len(batch), size); err != nil {
 			return fmt.Errorf("mq: too many unconfirmed messages: %w", err)
 		}
+		if batch[0].async { // its time starts with its admission
+			deadline = time.Now().Add(callTimeout)
+		}
 	}
 	if p.closed.Load() {
 		return ErrClosed

@@ -108,3 +108,20 @@ func TestBatchLargerThanThePublishLimit(t *testing.T) {
 		}
 	})
 }
+
+func TestAsyncTimeStartsWithAdmission(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		start := time.Now()
+		client := (&stub{publish: func(ctx context.Context, batch []*driver.Outgoing) {
+			if time.Since(start) < 35*time.Second {
+				failAll(driver.ErrUnavailable)(ctx, batch)
+			}
+		}}).open(t, mq.WithPublishLimit(1, 1000))
+
+		client.PublishAsync(t.Context(), "t", mq.Message{})
+		time.Sleep(time.Second)
+		if err := client.PublishAsync(t.Context(), "t", mq.Message{}).Wait(t.Context()); err != nil {
+			t.Error(err)
+		}
+	})
+}

@@ -15,7 +15,7 @@ import (
 const copyConcurrency = 128
 
 // RedriveOption configures [Client.Redrive].
-type RedriveOption func(*scan)
+type RedriveOption func(*scan) error
 
 // RedriveIDs redrives only the dead letters with these IDs.
 func RedriveIDs(ids ...string) RedriveOption {
@@ -23,15 +23,16 @@ func RedriveIDs(ids ...string) RedriveOption {
 	for _, id := range ids {
 		chosen[id] = true
 	}
-	return func(sc *scan) {
+	return func(sc *scan) error {
 		earlier := sc.wanted
 		sc.wanted = func(m *driver.Message) bool { return chosen[m.ID] || earlier != nil && earlier(m) }
+		return nil
 	}
 }
 
 // RedriveProgress has report called with the count so far, after each message.
 func RedriveProgress(report func(redriven int)) RedriveOption {
-	return func(sc *scan) { sc.progress = report }
+	return func(sc *scan) error { sc.progress = report; return nil }
 }
 
 // Redrive returns a group's dead letters to that group alone, with their attempts
@@ -57,8 +58,8 @@ func (c *Client) Redrive(ctx context.Context, topic, group string, opts ...Redri
 		out.Headers, out.Attempts, out.DueAt = without(out.Headers, deadPrefix), 0, time.Time{}
 		return sc.copyTo(ctx, c, out)
 	}
-	for _, opt := range opts {
-		opt(sc)
+	if err := apply(sc, opts...); err != nil {
+		return 0, err
 	}
 	return sc.run(ctx)
 }
@@ -107,16 +108,16 @@ func (c *Client) DeadLetters(ctx context.Context, topic, group string) iter.Seq2
 }
 
 // MoveOption configures [Client.Move].
-type MoveOption func(*scan)
+type MoveOption func(*scan) error
 
 // MoveProgress has report called with the count so far, after each message.
 func MoveProgress(report func(moved int)) MoveOption {
-	return func(sc *scan) { sc.progress = report }
+	return func(sc *scan) error { sc.progress = report; return nil }
 }
 
 // MoveFollow keeps moving messages as they come, until the context ends.
 func MoveFollow() MoveOption {
-	return func(sc *scan) { sc.follow = true }
+	return func(sc *scan) error { sc.follow = true; return nil }
 }
 
 // Move drains a group into the same group on another client's broker, and says how
@@ -138,8 +139,8 @@ func (c *Client) Move(ctx context.Context, to *Client, topic, group string, opts
 		}
 		return taken, err
 	}
-	for _, opt := range opts {
-		opt(sc)
+	if err := apply(sc, opts...); err != nil {
+		return 0, err
 	}
 	return sc.run(ctx)
 }

@@ -25,20 +25,23 @@ type session struct {
 	answers
 	deferrer    driver.Deferrer
 	reconnector driver.Reconnector
+	rewinder    driver.Rewinder
 	connected   bool
 	leases      list.List[lease]
 	arrivals    uint64
 	frontier    map[driver.Source]uint64 // the latest arrival that has started, where that matters
 	withdrawals map[driver.Source]chan struct{}
 	closing     bool
-	closeBy     time.Time // when a session that closes to renew its leases stops waiting
+	renewBy     time.Time // when an ordered session that needs new leases stops waiting for handlers
 	failure     error
+	over        bool // the last answers have been flushed
 }
 
 // answers wait for the next flush.
 type answers struct {
 	acks, releases, renewals []driver.Receipt
 	deferrals                []deferral
+	rewinds                  []driver.Source
 }
 
 type deferral struct {
@@ -56,8 +59,8 @@ func (se *session) Deliver(batch []driver.Delivery) {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if se.failure != nil {
-		return
+	if se.failure != nil || se.over {
+		return // closing the receiver hands them back
 	}
 	for i := range leases {
 		l := &leases[i]
@@ -74,6 +77,11 @@ func (se *session) Withdraw(source driver.Source) <-chan struct{} {
 	s := se.sub
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if se.over {
+		settled := make(chan struct{})
+		close(settled)
+		return settled
+	}
 	settled := se.withdrawals[source]
 	if settled == nil {
 		settled = make(chan struct{})
@@ -92,6 +100,7 @@ func (se *session) Lost(source driver.Source) {
 	defer se.sub.mu.Unlock()
 	se.lose(func(l *lease) bool { return l.Receipt.Source == source })
 	delete(se.frontier, source)
+	se.renewBy = time.Time{}
 }
 
 // Fail implements driver.Inbox.
@@ -162,15 +171,17 @@ func (se *session) flush() (over bool, failure error) {
 
 	s.mu.Lock()
 	out := se.answers
-	se.answers, se.sent = answers{se.sent.acks[:0], se.sent.releases[:0], se.sent.renewals[:0], se.sent.deferrals[:0]}, out
+	se.answers, se.sent = answers{se.sent.acks[:0], se.sent.releases[:0], se.sent.renewals[:0], se.sent.deferrals[:0], nil}, out
 	window, failure := s.window(), se.failure
-	over = failure != nil || se.closing && !se.busy(func(driver.Source) bool { return true })
+	over = se.over || failure != nil || se.closing && !se.busy(func(driver.Source) bool { return true })
+	se.over = over
 	var withdrawn []chan struct{}
 	for source, settled := range se.withdrawals {
 		if over || !se.busy(func(other driver.Source) bool { return other == source }) {
 			withdrawn = append(withdrawn, settled)
 			delete(se.withdrawals, source)
 			delete(se.frontier, source)
+			se.renewBy = time.Time{}
 		}
 	}
 	s.mu.Unlock()
@@ -201,5 +212,8 @@ func (se *session) send(window int, out answers) {
 	}
 	for _, d := range out.deferrals {
 		se.deferrer.Defer(d.receipt, d.until)
+	}
+	for _, source := range out.rewinds {
+		se.rewinder.Rewind(source)
 	}
 }

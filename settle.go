@@ -26,7 +26,7 @@ func (s *subscription) decide(r Response, attempts int) Response {
 		}
 	}
 	if r.Delay == DefaultDelay {
-		r.Delay = s.retryDelay(attempts)
+		r.Delay = s.delayAfter(attempts)
 	}
 	r.Delay = max(r.Delay, 0)
 	if err := checkDelay(r.Delay); err != nil {
@@ -34,6 +34,18 @@ func (s *subscription) decide(r Response, attempts int) Response {
 		return Response{Action: ActionReject, Err: errors.Join(err, r.Err)}
 	}
 	return r
+}
+
+// delayAfter survives a retry delay that panics, which would otherwise end the
+// process again after every restart.
+func (s *subscription) delayAfter(attempts int) (delay time.Duration) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			s.log.Error("mq: the retry delay panicked; using the default", "attempts", attempts, "panic", cause)
+			delay = defaultRetryDelay.After(attempts)
+		}
+	}()
+	return s.retryDelay(attempts)
 }
 
 // report logs a failure and calls the hooks.
@@ -60,6 +72,7 @@ func (s *subscription) settle(l *lease, r Response) {
 	case ActionReject:
 		s.bury(l, r.Err, r.Delay)
 	case actionKeep:
+		l.dropBody() // there may be very many
 		s.holdUntil(l, time.Time{}, true, nil)
 	case ActionRequeue, ActionSnooze:
 		if l.DueAt = dueAfter(time.Now(), r.Delay); s.mode == driver.Shared {

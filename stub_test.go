@@ -17,6 +17,7 @@ var quiet = slog.New(slog.DiscardHandler)
 type stub struct {
 	caps    driver.Capabilities
 	publish func(ctx context.Context, batch []*driver.Outgoing)
+	closing func() // runs in a receiver's Close
 
 	mu                        sync.Mutex
 	inbox                     driver.Inbox
@@ -94,7 +95,13 @@ type stubReceiver struct{ *stub }
 func (r stubReceiver) Ack(receipts []driver.Receipt)     { r.note(&r.acked, receipts) }
 func (r stubReceiver) Release(receipts []driver.Receipt) { r.note(&r.released, receipts) }
 func (r stubReceiver) Extend(receipts []driver.Receipt)  { r.note(&r.extended, receipts) }
-func (r stubReceiver) Close(context.Context) error       { return nil }
+
+func (r stubReceiver) Close(context.Context) error {
+	if r.closing != nil {
+		r.closing()
+	}
+	return nil
+}
 
 func (r stubReceiver) SetWindow(n int) {
 	r.mu.Lock()

@@ -35,12 +35,8 @@ var defaultRetryDelay = backoff.Policy{First: time.Second, Max: 15 * time.Minute
 
 func newSubscribeSettings(opts []SubscribeOption) (subscribeSettings, error) {
 	s := subscribeSettings{concurrency: 16, maxAttempts: 25, retryDelay: defaultRetryDelay.After}
-	for _, opt := range opts {
-		if err := opt(&s); err != nil {
-			return s, err
-		}
-	}
-	return s, nil
+	err := apply(&s, opts...)
+	return s, err
 }
 
 // internalSettings are the defaults for one of the library's own subscriptions.

@@ -45,9 +45,10 @@ type subscription struct {
 	attempts list.List[attempt]
 	dispatcher
 	flow
-	progress map[string]progress
-	stopping bool
-	err      error
+	progress     map[string]progress
+	culpritFound bool
+	stopping     bool
+	err          error
 }
 
 // subscribe starts a subscription that its caller must shut down.
@@ -97,6 +98,7 @@ func (s *subscription) connect(ctx context.Context) error {
 	defer s.mu.Unlock()
 	se.receiver, se.connected = receiver, true
 	se.deferrer, _ = receiver.(driver.Deferrer)
+	se.rewinder, _ = receiver.(driver.Rewinder)
 	se.reconnector, _ = receiver.(driver.Reconnector)
 	return nil
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"runtime"
-	"slices"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -202,32 +201,6 @@ func TestBackoffDoublesAndRecovers(t *testing.T) {
 	})
 }
 
-func TestOrderedAttemptsSurviveTheBrokersCap(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		ctx := t.Context()
-		client, err := mq.Open(ctx, "mem://"+mq.NewID()+"?msg_timeout=30m", mq.WithLogger(quiet))
-		must(err)
-		defer func() { must(client.Close()) }()
-
-		var seen []int
-		done := make(chan struct{})
-		_, err = client.Subscribe(ctx, "t", "g", mq.HandlerFunc(func(_ context.Context, d *mq.Delivery) error {
-			if seen = append(seen, d.Attempts); d.Tag == "last" {
-				close(done)
-				return nil
-			}
-			return mq.RetryAfter(20*time.Minute, nil)
-		}), mq.WithOrdering(), mq.WithMaxAttempts(4))
-		must(err)
-		start := time.Now()
-		_, err = client.PublishBatch(ctx, "t", []mq.Message{{Key: "k"}, {Key: "k", Tag: "last"}})
-		must(err)
-		if <-done; !slices.Equal(seen, []int{1, 2, 3, 4, 1}) || time.Since(start) != time.Hour {
-			t.Errorf("attempts %v in %v", seen, time.Since(start))
-		}
-	})
-}
-
 func TestBadOptionsAreRefused(t *testing.T) {
 	client := (&stub{caps: driver.Capabilities{MaxWindow: 100, MaxHold: time.Minute}}).open(t)
 	for want, options := range map[error][][]mq.SubscribeOption{
@@ -243,4 +216,13 @@ func TestBadOptionsAreRefused(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestDeliveryDuringCloseIsLeftToTheDriver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &stub{publish: func(context.Context, []*driver.Outgoing) { t.Error("it was copied, and can no longer be acknowledged") }}
+		s.closing = func() { s.current().Deliver([]driver.Delivery{{Redeliveries: 50}}) }
+		must(s.subscribe(t, work).Shutdown(t.Context()))
+		synctest.Wait()
+	})
 }

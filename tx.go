@@ -157,7 +157,7 @@ func (t *txProducer) forgetAbandoned() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for key, x := range t.open {
-		if time.Since(x.preparedAt) > max(t.checkAfter, t.parkAfter)+decisionLife {
+		if time.Since(x.preparedAt)-decisionLife > max(t.checkAfter, t.parkAfter) {
 			delete(t.open, key)
 		}
 	}

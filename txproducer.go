@@ -79,10 +79,7 @@ type txProducer struct {
 // nothing, so that what an earlier process left is resolved. ctx bounds this call alone.
 func (c *Client) TxProducer(ctx context.Context, group string, check Checker, opts ...TxOption) (TxProducer, error) {
 	settings := txSettings{checkAfter: 30 * time.Second, parkAfter: 24 * time.Hour}
-	err := cmp.Or(driver.CheckName("producer group", group), require(check != nil, "TxProducer needs a checker"))
-	for _, opt := range opts {
-		err = cmp.Or(err, opt(&settings))
-	}
+	err := cmp.Or(driver.CheckName("producer group", group), require(check != nil, "TxProducer needs a checker"), apply(&settings, opts...))
 	if err != nil {
 		return nil, err
 	}

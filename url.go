@@ -76,6 +76,9 @@ func parseHosts(list string) ([]string, error) {
 	var hosts []string
 	for host := range strings.FieldsFuncSeq(list, func(c rune) bool { return c == ',' || c == ';' }) {
 		host = strings.TrimSpace(host)
+		if strings.ContainsAny(host, "=&") {
+			return nil, badURL("has = or & in a host; the first key follows a ?")
+		}
 		if strings.ContainsFunc(host, unicode.IsSpace) {
 			return nil, badURL("has a space in a host; separate several hosts with commas")
 		}
@@ -128,7 +131,10 @@ func badURL(problem string) error {
 	return fmt.Errorf("%w: the URL %s", ErrInvalid, problem)
 }
 
-var secretKeyPattern = regexp.MustCompile(`secret|token|pass`)
+var (
+	keyPattern       = regexp.MustCompile(`^[a-z0-9_]+$`)
+	secretKeyPattern = regexp.MustCompile(`secret|token|pass`)
+)
 
 // checkKeys refuses a key that nothing would read.
 func checkKeys(params driver.Params, known []string) error {
@@ -137,6 +143,9 @@ func checkKeys(params driver.Params, known []string) error {
 			continue
 		}
 		shown := strconv.Quote(key)
+		if !keyPattern.MatchString(key) {
+			shown = "(not shown; write key=value)"
+		}
 		for other := range params {
 			// What looks like a key may be the tail of a secret with an & in it.
 			if other != key && secretKeyPattern.MatchString(other) {

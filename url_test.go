@@ -62,6 +62,8 @@ func TestBadURLNamesTheCauseAndShowsNoSecret(t *testing.T) {
 		"mem://x?tls=false&tls_ca=a.pem": "asks for TLS",
 		"mem://x?tls_ca=/no/such.pem":    "tls_ca",
 		"rabbitmq://u:hunter2@h":         `amqp://, with import _ "github.com/mq/mq/rabbit"`,
+		"nsq://h&auth_secret=hunter2":    "follows a ?",
+		"mem://x?auth_secret:hunter2":    "key=value",
 		"nqs://h":                        "nsq://",
 	} {
 		_, err := Open(t.Context(), raw)

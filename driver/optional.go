@@ -26,6 +26,15 @@ type Reconnector interface {
 	Connected() bool
 }
 
+// Rewinder is an [Ordered] [Receiver] whose broker has a [Capabilities.MaxHold].
+// Without it, mq gets new leases by closing the receiver, and another member may
+// take over in the middle of a retry's delay.
+type Rewinder interface {
+	// Rewind asks the driver to give up a source soon, through [Inbox.Withdraw],
+	// and then to deliver what is left of it to this same member again.
+	Rewind(source Source)
+}
+
 // Vetter is a [Conn] that refuses some valid messages, such as delayed ones on
 // certain topics. mq asks before it prepares a transaction that it will later
 // commit through Publish.

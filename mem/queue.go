@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"container/heap"
-	"context"
-	"maps"
 	"slices"
 	"time"
 
@@ -54,7 +52,7 @@ func (q *queue) dispatch() {
 	for full := 0; full < len(takers) && q.ready.Len() > 0; {
 		q.next = (q.next + 1) % len(takers)
 		m := takers[q.next]
-		share := min(m.window-len(m.lent), (q.ready.Len()+len(takers)-1)/len(takers))
+		share := min(m.room(), (q.ready.Len()+len(takers)-1)/len(takers))
 		if full++; share > 0 {
 			full = 0
 			q.lend(m, share)
@@ -67,7 +65,7 @@ func (q *queue) lend(m *member, count int) {
 		e := q.ready.PopFront()
 		m.lastTag++
 		m.lent[m.lastTag] = e
-		d := driver.Delivery{Message: *e.Message, Receipt: driver.Receipt{Tag: m.lastTag}, Redeliveries: e.redeliveries}
+		d := driver.Delivery{Message: *e.Message, Receipt: driver.Receipt{Source: m.source, Tag: m.lastTag}, Redeliveries: e.redeliveries}
 		d.Body = bytes.Clone(d.Body)
 		q.batch = append(q.batch, d)
 	}
@@ -110,73 +108,6 @@ func (q *queue) stats() driver.Stats {
 		stats.InFlight += int64(len(m.lent))
 	}
 	return stats
-}
-
-// member is a driver.Receiver.
-type member struct {
-	conn    *conn
-	topic   *topic
-	queue   *queue
-	inbox   driver.Inbox
-	window  int
-	lent    map[uint64]entry
-	lastTag uint64
-}
-
-func (m *member) Ack(receipts []driver.Receipt) {
-	m.conn.mu.Lock()
-	defer m.conn.mu.Unlock()
-	for _, r := range receipts {
-		delete(m.lent, r.Tag)
-	}
-	m.queue.dispatch()
-}
-
-func (m *member) Release(receipts []driver.Receipt) {
-	m.conn.mu.Lock()
-	defer m.conn.mu.Unlock()
-	for _, r := range slices.Backward(receipts) {
-		m.giveBack(r.Tag)
-	}
-	m.queue.dispatch()
-}
-
-func (m *member) giveBack(tag uint64) {
-	if e, lent := m.lent[tag]; lent {
-		delete(m.lent, tag)
-		e.redeliveries++
-		m.queue.ready.PushFront(e)
-	}
-}
-
-func (m *member) SetWindow(n int) {
-	m.conn.mu.Lock()
-	defer m.conn.mu.Unlock()
-	m.window = n
-	m.queue.dispatch()
-}
-
-func (m *member) Close(context.Context) error {
-	m.conn.mu.Lock()
-	defer m.conn.mu.Unlock()
-	m.leave()
-	return nil
-}
-
-// leave puts what m holds back at the front of the queue, in order.
-func (m *member) leave() {
-	q := m.queue
-	delete(m.conn.members, m)
-	for _, tag := range slices.Backward(slices.Sorted(maps.Keys(m.lent))) {
-		m.giveBack(tag)
-	}
-	if q.members = slices.DeleteFunc(q.members, func(other *member) bool { return other == m }); len(q.members) == 0 {
-		q.stopTimer()
-	}
-	if q.mode == driver.Private {
-		m.topic.queues = slices.DeleteFunc(m.topic.queues, func(other *queue) bool { return other == q })
-	}
-	q.dispatch()
 }
 
 // schedule is a heap of delayed messages, the earliest first.
