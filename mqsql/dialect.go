@@ -24,9 +24,10 @@ type grammar struct {
 	arrays       bool // a list can be one parameter, so that its length does not make a new statement
 	rowLocksOnly sql.IsolationLevel
 	lockSchema   string // keeps concurrent CREATE TABLE IF NOT EXISTS from colliding
-	// pinnedDelete makes a delete use the primary key. Left to itself InnoDB scans
-	// a small table, and waits for each uncommitted row that it meets.
-	pinnedDelete bool
+	// lookUpByJoin finds each row to change by its key. Given IN, even with a forced
+	// index, InnoDB may touch other rows too, and waits for any that is uncommitted.
+	lookUpByJoin bool
+	byHold       string // the same for the rows behind a hold
 
 	now                       string // milliseconds since 1970
 	insertNew, unlessPresent  string // around an insert that skips duplicates
@@ -42,7 +43,7 @@ var grammars = map[Dialect]grammar{
 		serial: "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", name: "BYTEA", blob: "BYTEA",
 	},
 	MySQL: {
-		quote: "`", rowLocksOnly: sql.LevelReadCommitted, pinnedDelete: true,
+		quote: "`", rowLocksOnly: sql.LevelReadCommitted, lookUpByJoin: true, byHold: " FORCE INDEX (hold)",
 		now:       "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
 		insertNew: "INSERT IGNORE",
 		serial:    "BIGINT AUTO_INCREMENT PRIMARY KEY", name: "VARBINARY(767)", blob: "LONGBLOB", table: " ENGINE=InnoDB",
@@ -64,7 +65,7 @@ type statements struct {
 
 func newStatements(g grammar, schema, prefix string) statements {
 	words := []string{
-		"{now}", g.now, "{insert new}", g.insertNew, " {unless present}", g.unlessPresent,
+		" {by hold}", g.byHold, "{now}", g.now, "{insert new}", g.insertNew, " {unless present}", g.unlessPresent,
 		"{serial}", g.serial, "{name}", g.name, "{blob}", g.blob, " {table options}", g.table,
 	}
 	for _, table := range []string{"state", "outbox", "holds", "inbox", "fences"} {
@@ -113,10 +114,29 @@ func among[T int64 | []byte](s statements, column string, values []T) (condition
 	return column + " = ANY(?)", []any{"{" + strings.Join(items, ",") + "}"}
 }
 
-// deleteByKey returns a template, for a condition on the table's primary key.
-func (s statements) deleteByKey(table, condition string) string {
-	if s.pinnedDelete {
-		return "DELETE " + table + " FROM " + table + " FORCE INDEX (PRIMARY) WHERE " + condition
+// deleteByKey returns a template that deletes rows by their primary keys.
+func deleteByKey[T int64 | []byte](s statements, table, column string, keys []T) (template string, args []any) {
+	condition, args := among(s, column, keys)
+	if s.lookUpByJoin {
+		return "DELETE " + table + " FROM " + joinKeys(table, column, keys), args
 	}
-	return "DELETE FROM " + table + " WHERE " + condition
+	return "DELETE FROM " + table + " WHERE " + condition, args
+}
+
+// setHold returns a template that puts rows of the outbox behind a hold.
+func (s statements) setHold(hold int64, seqs []int64) (template string, args []any) {
+	condition, args := among(s, "seq", seqs)
+	if s.lookUpByJoin {
+		return "UPDATE " + joinKeys("{outbox}", "seq", seqs) + " SET hold = ?", append(args, hold)
+	}
+	return "UPDATE {outbox} SET hold = ? WHERE " + condition, append([]any{hold}, args...)
+}
+
+func joinKeys[T int64 | []byte](table, column string, keys []T) string {
+	key := "SELECT CAST(? AS BINARY) AS wanted"
+	if _, number := any(keys[0]).(int64); number {
+		key = "SELECT CAST(? AS SIGNED) AS wanted"
+	}
+	list := key + strings.Repeat(" UNION ALL "+key, len(keys)-1)
+	return "(" + list + ") k STRAIGHT_JOIN " + table + " FORCE INDEX (PRIMARY) ON " + column + " = wanted"
 }

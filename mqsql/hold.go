@@ -78,7 +78,7 @@ func (s *Store) addRetries(ctx context.Context, b *batch) error {
 func (s *Store) updateHold(ctx context.Context, tx *sql.Tx, name string, l *lane, outage bool) error {
 	switch {
 	case l.retry && l.confirmed == len(l.rows):
-		if _, err := s.exec(ctx, tx, "UPDATE {outbox} SET hold = 0 WHERE hold = ?", l.hold.id); err != nil {
+		if _, err := s.exec(ctx, tx, "UPDATE {outbox} {by hold} SET hold = 0 WHERE hold = ?", l.hold.id); err != nil {
 			return err
 		}
 		return deleteRows(ctx, s, tx, "{holds}", "id", []int64{l.hold.id})
@@ -116,7 +116,7 @@ func (s *Store) putBehind(ctx context.Context, tx *sql.Tx, h hold, seqs []int64)
 	if len(seqs) == 0 {
 		return nil
 	}
-	condition, args := among(s.sql, "seq", seqs)
-	_, err := s.exec(ctx, tx, "UPDATE {outbox} SET hold = ? WHERE "+condition, append([]any{h.id}, args...)...)
+	template, args := s.sql.setHold(h.id, seqs)
+	_, err := s.exec(ctx, tx, template, args...)
 	return err
 }

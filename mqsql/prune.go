@@ -98,7 +98,7 @@ func deleteRows[T int64 | []byte](ctx context.Context, s *Store, tx *sql.Tx, tab
 	if len(keys) == 0 {
 		return nil
 	}
-	condition, args := among(s.sql, primaryKey, keys)
-	_, err := s.exec(ctx, tx, s.sql.deleteByKey(table, condition), args...)
+	template, args := deleteByKey(s.sql, table, primaryKey, keys)
+	_, err := s.exec(ctx, tx, template, args...)
 	return err
 }
