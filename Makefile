@@ -9,7 +9,7 @@ FUZZTIME ?= 10m
 MODULES := . $(filter-out tools/,$(dir $(wildcard */go.mod)))
 LINTER := .bin/golangci-lint
 
-.PHONY: test lint soak fuzz
+.PHONY: bench bench-report test lint soak fuzz
 
 # One package at a time, so that timing tests do not compete for the processor.
 test:
@@ -26,6 +26,16 @@ fuzz:
 
 lint: $(LINTER)
 	set -e; for module in $(MODULES); do (cd $$module; go vet ./...; '$(CURDIR)/$(LINTER)' run ./...); done
+
+# For example: make bench BENCHFLAGS='-rows ^nsq/ -headline'. See docs/performance.md.
+bench:
+	go build -o .bin/mq ./cmd/mq
+	go build -C bench -o ../.bin/bench .
+	.bin/bench $(value BENCHFLAGS)
+
+bench-report:
+	go build -C bench -o ../.bin/bench .
+	.bin/bench -report docs/performance.md
 
 $(LINTER): tools/go.mod tools/go.sum
 	go build -C tools -o ../$@ github.com/golangci/golangci-lint/v2/cmd/golangci-lint

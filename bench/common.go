@@ -1,0 +1,98 @@
+package main
+
+import (
+	"time"
+
+	"github.com/mq/mq/bench/internal/contender"
+	"github.com/mq/mq/bench/internal/report"
+	"github.com/mq/mq/bench/internal/work"
+)
+
+func (b *broker) publish() row { return b.publishing("publish", "`Publish` from 64 goroutines") }
+
+func (b *broker) consume() row { return b.consuming("consume", "consume and acknowledge") }
+
+func (b *broker) single() row {
+	return b.publishing("publish-1", "`Publish` from one goroutine").with(goroutines(1)).against(b.plain).wanting(times(0.95))
+}
+
+func (b *broker) batch() row {
+	return b.publishing("batch", "`PublishBatch` of 500").with(batches(500))
+}
+
+// wide returns the rows that are the same on every broker.
+func (b *broker) wide() []row {
+	var rows []row
+	for _, v := range []struct {
+		name, title string
+		change      change
+		route       route
+		backlog     int
+	}{
+		{"16B", "16 B", size(16), direct, b.backlog / 3},
+		{"4KiB", "4 KiB", size(4 << 10), direct, b.backlog / 6},
+		{"256KiB", "256 KiB", size(256 << 10), direct, 600},
+		{"tls", "over TLS", size(256), overTLS, b.backlog / 3},
+		{"2ms", "2 ms away", size(256), far, b.backlog / 4},
+	} {
+		rows = append(rows,
+			b.publishing("publish-"+v.name, "`Publish`, "+v.title).with(v.change, shorter(2)).through(v.route).level(),
+			b.consuming("consume-"+v.name, "consume, "+v.title).with(v.change, count(v.backlog)).through(v.route).level())
+	}
+
+	asGroup := baseline("as a group", func(s *work.Spec) { s.Broadcast = false })
+	usualBacklog := baseline("a tenth as many", shorter(10))
+	flatMemory := report.Bound(64, report.Resident)
+	return append(rows,
+		b.publishing("publish-100-topics", "`Publish`, 100 topics").with(topics(100)).slow().level(),
+		// What is fetched before the timing starts must be a small part of the backlog.
+		b.consuming("consume-100-topics", "consume, 100 topics with 64 in flight on each").against(b.plain).slow().level().
+			with(topics(100), count(max(b.backlog, 64_000)), func(s *work.Spec) { s.InFlight = 64 }),
+		b.publishing("publish-1000", "`Publish` from 1,000 goroutines").with(goroutines(1000), shorter(2)).against(b.plain).level(),
+		b.publishing("async", "`PublishAsync`, 256 unconfirmed").against(b.tuned).level().
+			with(goroutines(1), shorter(2), func(s *work.Spec) { s.Async = true }),
+		b.flowing("latency", "publish to handler at 100 msg/s", 100).against(b.plain).by(report.P99).wanting(report.Within(1, report.P99)).
+			with(goroutines(1), func(s *work.Spec) { s.PerSecond, s.LowLatency = 100, true }),
+		b.consuming("slow-handler", "consume while one handler takes 100 ms").against(b.plain).level().
+			with(shorter(3), func(s *work.Spec) { s.Slow = 100 * time.Millisecond }),
+		b.consuming("dead-lettered", "dead-letter every message, and consume the dead letters").against().
+			with(shorter(6), func(s *work.Spec) { s.DeadLetter = true }),
+		b.flowing("broadcast", "broadcast, publish to handler", b.backlog/4).against(asGroup).
+			with(func(s *work.Spec) { s.Broadcast, s.Window = true, 4096 }),
+		b.newRow("start", "`Open` and `Subscribe`, to the first message", work.Start).against(b.plain).by(report.P50).
+			with(count(5), func(s *work.Spec) { s.LowLatency = true }),
+		b.publishing("cli-pub", "`mq pub` of 20,000 lines").against().using(contender.CLI).with(batches(20_000), shorter(4)),
+		b.consuming("cli-sub", "`mq sub` into a pipe").against().using(contender.CLI).with(shorter(6)),
+		b.consuming("backlog", "memory while draining 1,000,000 messages").with(count(1_000_000)).slow().
+			against(usualBacklog).by(report.Resident).wanting(flatMemory),
+		b.newRow("outage", "memory while publishing into an outage", work.Outage).slow().by(report.Resident).wanting(flatMemory).
+			with(func(s *work.Spec) { s.Duration = 2 * time.Second }),
+	)
+}
+
+func (b *broker) retried() row {
+	return b.consuming("retried", "consume, every message failing once").against().
+		with(shorter(6), func(s *work.Spec) { s.FailOnce = true })
+}
+
+func (b *broker) ordered() row {
+	return b.consuming("ordered", "consume in order, 1,000 keys").against().
+		with(shorter(3), keys(1000), func(s *work.Spec) { s.Ordered = true })
+}
+
+func (b *broker) transactions() row {
+	plain := baseline("plain Publish", func(s *work.Spec) { s.Transactional = false })
+	return b.publishing("transactions", "committed transactions, 64 goroutines").against(plain).wanting(times(1.0/3, plain)).
+		with(shorter(2), func(s *work.Spec) { s.Transactional = true })
+}
+
+func (b *broker) delayed(name, title string, d time.Duration, messages int) row {
+	return b.flowing(name, "publish to handler, "+title, messages).with(delay(d)).wanting(report.NeverEarly)
+}
+
+// lateness must be the last row of its server, since its long delays cannot be deleted.
+func (b *broker) lateness(shortest time.Duration, p99Millis float64) row {
+	return b.flowing("lateness", "lateness of delays at 200 msg/s, with 100,000 pending", 400).slow().
+		by(report.P99).wanting(report.Bound(p99Millis, report.P99), report.NeverEarly).
+		with(goroutines(8), delay(shortest), func(s *work.Spec) { s.PerSecond, s.Jitter, s.Pending = 200, time.Second, 100_000 })
+}
