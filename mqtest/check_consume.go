@@ -40,29 +40,6 @@ var consumeChecks = []check{
 	{"13_ReconnectsAndSaysSo", reconnectsAndSaysSo},
 }
 
-// Handlers finish out of order, around messages that are never finished.
-func finishedMessagesStayFinished(t *trial) {
-	member := t.open(t.shortLease()...)
-	g := member.consume(uniqueName(), billing, func(ctx context.Context, d *mq.Delivery) error {
-		if d.Tag == "stuck" {
-			return t.hold(ctx, nil)
-		}
-		return d.Finish()
-	})
-	msgs := numbered("order", 100)
-	stuck := []string{"order-0", "order-37", "order-98"}
-	for i := range msgs {
-		if slices.Contains(stuck, msgs[i].ID) {
-			msgs[i].Tag = "stuck"
-		}
-	}
-	g.await(member.publish(g.topic, msgs...)...)
-	g.catchUp(mq.Message{})
-	_ = t.briefly("Shutdown", g.sub.Shutdown)
-
-	t.open().consume(g.topic, billing, nil).expect(stuck...)
-}
-
 func exactlyOnceAsMembersChange(t *trial) {
 	publisher := t.open()
 	g := t.newGroup(uniqueName(), billing, pace)

@@ -27,7 +27,10 @@ func leasesAreRenewed(t *trial) {
 	if t.facts.Lease > 0 && t.MessageTimeout == 0 {
 		t.Skip("Broker.MessageTimeout is not set")
 	}
-	busy := 3 * max(t.MessageTimeout, time.Second)
+	busy := 3 * time.Second
+	if t.facts.Lease > 0 {
+		busy = 3 * t.MessageTimeout
+	}
 	c := t.open(t.shortLease()...)
 	release := make(chan struct{})
 	g := c.consume(uniqueName(), billing, func(ctx context.Context, d *mq.Delivery) error {

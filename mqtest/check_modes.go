@@ -186,4 +186,7 @@ func backoffSlowsAFailingSubscription(t *trial) {
 	failing.Store(false)
 	g.await(ids...)
 	t.until("the subscription recovers", func() bool { return g.sub.State() == mq.StateRunning })
+	for _, a := range g.all() {
+		t.expectSame(a.Message, message(a.ID), a.ID+" after backing off")
+	}
 }

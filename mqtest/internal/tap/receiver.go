@@ -10,8 +10,21 @@ import (
 // Receiver returns r with the hooks for receivers in the way.
 func Receiver(r driver.Receiver, hooks *Hooks) driver.Receiver {
 	wrapped := receiver{r, hooks}
-	if inner, ok := r.(driver.Deferrer); ok {
-		return deferrer{wrapped, inner}
+	deferring, defers := r.(driver.Deferrer)
+	rewinding, rewinds := r.(driver.Rewinder)
+	switch {
+	case defers && rewinds:
+		return struct {
+			deferrer
+			driver.Rewinder
+		}{deferrer{wrapped, deferring}, rewinding}
+	case defers:
+		return deferrer{wrapped, deferring}
+	case rewinds:
+		return struct {
+			receiver
+			driver.Rewinder
+		}{wrapped, rewinding}
 	}
 	return wrapped
 }

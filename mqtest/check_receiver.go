@@ -21,13 +21,13 @@ func (t *trial) openBare() (c *client, conn driver.Conn) {
 	return c, conn
 }
 
-func (t *trial) joinBare(conn driver.Conn, topic string) *bareMember {
+func (t *trial) joinBare(conn driver.Conn, topic string, window int) *bareMember {
 	t.Helper()
 	m := &bareMember{deliveries: make(chan driver.Delivery, 1000)}
 	var err error
 	m.Receiver, err = conn.Receive(t.ctx, driver.Intake{
 		Address:     driver.Address{Topic: topic, Group: billing},
-		Window:      1,
+		Window:      window,
 		DeadLetters: driver.Address{Topic: driver.Derive("dead", topic, billing), Group: "readers"},
 	}, m)
 	t.must(err, "Receive")
@@ -49,12 +49,34 @@ func (*bareMember) Withdraw(driver.Source) <-chan struct{} {
 func (*bareMember) Lost(driver.Source) {}
 func (*bareMember) Fail(error)         {}
 
+// Messages are acknowledged last to first, around some that never are.
+func finishedMessagesStayFinished(t *trial) {
+	c, conn := t.openBare()
+	topic := c.newTopic(billing)
+	ids := c.publish(topic, numbered("order", 100)...)
+	unfinished := []string{ids[0], ids[37], ids[98]}
+
+	m := t.joinBare(conn, topic, 2*len(ids))
+	var finished []driver.Receipt
+	for range ids {
+		if d := next(t, m.deliveries, "a message"); !slices.Contains(unfinished, d.ID) {
+			finished = append(finished, d.Receipt)
+		}
+	}
+	slices.Reverse(finished)
+	for receipts := range slices.Chunk(finished, 10) {
+		m.Ack(receipts)
+	}
+	t.must(m.Close(t.ctx), "Receiver.Close")
+	c.consume(topic, billing, nil).expect(unfinished...)
+}
+
 func noHiddenLimitOnReturns(t *trial) {
 	c, conn := t.openBare()
 	topic := c.newTopic(billing)
 	c.publish(topic, message("order"))
 	for range 25 {
-		m := t.joinBare(conn, topic)
+		m := t.joinBare(conn, topic, 1)
 		next(t, m.deliveries, "the message to come back after its member closed")
 		t.must(m.Close(t.ctx), "Receiver.Close")
 	}
@@ -67,7 +89,7 @@ func endlessRedeliveryIsDeadLettered(t *trial) {
 	topic := c.newTopic(billing)
 	c.publish(topic, message("poison"))
 
-	m := t.joinBare(conn, topic)
+	m := t.joinBare(conn, topic, 1)
 	d := next(t, m.deliveries, "the message")
 	for range limit {
 		m.Release([]driver.Receipt{d.Receipt})
