@@ -3,11 +3,15 @@ package main
 import (
 	"context"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/mq/mq"
 )
+
+// provisionTimeout allows for hundreds of replicated queues on a busy broker.
+const provisionTimeout = 10 * time.Minute
 
 type provisionFlags struct {
 	needs                      mq.Needs
@@ -93,7 +97,9 @@ func (a *app) provision(ctx context.Context, client *mq.Client, needs mq.Needs, 
 		a.console.say("Nothing was changed. Add --apply to create what is missing.")
 	default:
 		stopProgress := a.console.progress(func() string { return "Creating what is missing" })
-		err = client.Provision(ctx, needs)
+		creating, cancel := context.WithTimeout(ctx, provisionTimeout)
+		defer cancel()
+		err = client.Provision(creating, needs)
 		if stopProgress(); err == nil {
 			a.console.say("All of it now exists.")
 		}
