@@ -46,15 +46,21 @@ func (s *subscription) admit(l *lease, now time.Time) {
 		// Ordered messages cannot be shuffled, so only the first is blamed. If it was
 		// innocent, the next process blames the next.
 		s.culpritFound = s.mode == driver.Ordered
-		reason := fmt.Errorf("delivered %d times with no answer; it may be crashing the process", l.Redeliveries)
-		s.logAside("mq: message dead-lettered", l, reason)
-		s.joinLane(l)
-		s.bury(l, reason, 0)
+		s.rejectUnrun(l)
 	case s.mode == driver.Shared:
 		s.holdUntil(l, now.Add(rand.N(250*time.Millisecond)), false, func() { s.enqueue(l) })
 	default:
 		s.enqueue(l)
 	}
+}
+
+// rejectUnrun dead-letters a message that no handler has lived to answer.
+func (s *subscription) rejectUnrun(l *lease) {
+	r := Response{Action: ActionReject, Err: fmt.Errorf("delivered %d times with no answer; it may be crashing the process", l.Redeliveries)}
+	unrun := &attempt{id: l.ID, number: l.Attempts, delivery: Delivery{Topic: s.intake.Topic, Group: s.group, Attempts: l.Attempts}}
+	s.goroutines.Go(func() { s.report(unrun, r) })
+	s.joinLane(l)
+	s.bury(l, r.Err, 0)
 }
 
 // postpone deals with a message that has come before it is due: after a broker's
