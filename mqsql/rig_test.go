@@ -3,6 +3,7 @@ package mqsql_test
 import (
 	"context"
 	"database/sql"
+	"flag"
 	"fmt"
 	"log/slog"
 	"path/filepath"
@@ -29,6 +30,13 @@ var (
 	// servers can have several writing transactions open, unlike SQLite.
 	servers = dialects[:2]
 )
+
+// These tests mostly wait for timers and servers, so by default more run at once
+// than a small machine has cores.
+func TestMain(m *testing.M) {
+	check(flag.Set("test.parallel", "8"))
+	m.Run()
+}
 
 // rig is a store in a schema of its own, beside a table that stands for the user's.
 type rig struct {
