@@ -34,5 +34,6 @@ func TestConformance(t *testing.T) {
 			node := testbroker.StartRabbit(t, testbroker.RabbitOptions{})
 			return node.URL, node
 		},
+		Limits: mqtest.Limits{NewGroupsFragileFor: 3 * time.Second},
 	})
 }

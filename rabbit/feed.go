@@ -21,8 +21,9 @@ type feed struct {
 	*wire.Consumer
 	source    driver.Source
 	inbox     driver.Inbox
-	exchange  string // whose routing keys are passed on, if any
-	consumers int    // how many it has had
+	exchange  string        // whose routing keys are passed on, if any
+	consumers int           // how many it has had
+	wake      chan struct{} // cuts a pause short
 
 	settling    sync.Mutex // keeps settlements in order; taken before mu
 	settlements []wire.Settlement
@@ -36,10 +37,11 @@ type feed struct {
 	burst   time.Time         // when they began to arrive
 	gate    int               // the most that mq may hold
 	muted   bool
+	rewound bool // mq wants its deliveries afresh
 }
 
 func (m *member) newFeed(ctx context.Context, source driver.Source, gate int) (f *feed, err error) {
-	f = &feed{source: source, inbox: m.inbox, exchange: m.client.theirExchange, gate: gate}
+	f = &feed{source: source, inbox: m.inbox, exchange: m.client.theirExchange, gate: gate, wake: make(chan struct{}, 1)}
 	f.late = time.AfterFunc(math.MaxInt64, f.acknowledgeAll)
 	f.late.Stop()
 	f.Consumer, err = m.wire.NewConsumer(ctx, f)
@@ -56,6 +58,8 @@ func (f *feed) nextName() string {
 func (f *feed) Deliver(in *wire.Delivery) {
 	d := driver.Delivery{Receipt: driver.Receipt{Source: f.source, Tag: in.Tag}}
 	header.Decode(in, &d)
+	// Each feed after a member's first was its own doing, and no sign of a crash.
+	d.Redeliveries = max(d.Redeliveries-int(f.source-1), 0)
 	if f.exchange != "" && in.Exchange == f.exchange {
 		header.SetRoutingKey(&d.Message, in.Key)
 	}
@@ -185,6 +189,8 @@ func (f *feed) sync(ctx context.Context, queue string) error {
 func (f *feed) pause(ctx context.Context, d time.Duration) error {
 	select {
 	case <-time.After(d):
+		return nil
+	case <-f.wake:
 		return nil
 	case <-f.Done():
 		return f.Err()

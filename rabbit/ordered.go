@@ -52,6 +52,8 @@ type ordered struct {
 	window int
 }
 
+var _ driver.Rewinder = (*ordered)(nil)
+
 func (m *member) joinOrdered(ctx context.Context, window int) (_ driver.Receiver, err error) {
 	o := &ordered{
 		member: m, window: window, prefetch: min(max(window, orderedPrefetch), math.MaxUint16),
@@ -170,8 +172,8 @@ func (o *ordered) use(f *feed) {
 	}
 }
 
-// read returns nil when the feed has held a message back for too long. mq knows
-// nothing of that wait, so it cannot see the consumer timeout coming.
+// read returns nil when the consumer timeout is near. mq may say so, but it does
+// not know how long the feed has held a message back.
 func (o *ordered) read(ctx context.Context, f *feed) error {
 	o.caughtUp.Store(false)
 	if _, err := o.awaitVacancy(ctx, o.queue); err != nil {
@@ -240,7 +242,7 @@ func (o *ordered) awaitVacancy(ctx context.Context, queue string) (vacant bool, 
 func (o *ordered) overdue(f *feed) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return len(f.loans) > 0 && time.Since(f.loans[0].since) > o.client.consumerTimeout*3/4
+	return f.rewound || len(f.loans) > 0 && time.Since(f.loans[0].since) > o.client.consumerTimeout*3/4
 }
 
 // retire gives a feed's messages back in order, and keeps the member's turn.
@@ -289,6 +291,15 @@ func (o *ordered) Ack(receipts []driver.Receipt) {
 
 // Release does nothing, as it would break the order. Close hands everything back.
 func (*ordered) Release([]driver.Receipt) {}
+
+func (o *ordered) Rewind(source driver.Source) {
+	if f := o.current(); f != nil && f.source == source {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		f.rewound = true
+		nudge(f.wake)
+	}
+}
 
 func (o *ordered) SetWindow(n int) {
 	o.mu.Lock()

@@ -25,8 +25,8 @@ const (
 	writeChunk = 256 << 10
 	// maxFrame is RabbitMQ's default, and the most that we agree to.
 	maxFrame = 128 << 10
-	// farewellTimeout only matters if the socket's buffer is full.
-	farewellTimeout = 20 * time.Millisecond
+	// farewellTimeout is all that Close gives the broker to agree.
+	farewellTimeout = 50 * time.Millisecond
 )
 
 var (
@@ -158,15 +158,13 @@ func (c *Conn) Err() error {
 	return c.err
 }
 
-// Close drops the connection without waiting for the broker.
+// Close drops the connection, after a moment's try at parting in a way that
+// leaves no warning in the broker's log.
 func (c *Conn) Close() error {
-	if !c.Broken() && c.writing.TryLock() { // spares the broker's log a warning
-		_ = c.socket.SetWriteDeadline(time.Now().Add(farewellTimeout))
-		_, _ = c.stream.Write(appendConnectionClose(nil))
-		c.fail(errClosed)
-		c.writing.Unlock()
-	}
-	c.fail(errClosed)
+	impatience := time.AfterFunc(farewellTimeout, func() { c.fail(errClosed) })
+	defer impatience.Stop()
+	_ = c.write(appendConnectionClose(nil), c.done)
+	<-c.done
 	c.tasks.Wait()
 	return nil
 }

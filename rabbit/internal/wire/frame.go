@@ -30,6 +30,7 @@ type method uint32
 
 const (
 	connectionClose     method = 10<<16 | 50
+	connectionCloseOK   method = 10<<16 | 51
 	connectionBlocked   method = 10<<16 | 60
 	connectionUnblocked method = 10<<16 | 61
 	channelOpenOK       method = 20<<16 | 11

@@ -120,6 +120,8 @@ func (t *tap) sift(frame []byte) error {
 		t.conn.mu.Lock()
 		t.conn.farewell = readClose(&args)
 		t.conn.mu.Unlock()
+	case id == connectionCloseOK:
+		return errClosed
 	case id == connectionBlocked:
 		reason := string(args.short())
 		t.conn.alarm.Store(&reason)
