@@ -138,12 +138,14 @@ func rocketRows(version4 bool) []row {
 
 func memRows() []row {
 	b := &broker{name: "mem", title: "mem", server: memServer}
-	channels := []entrant{peer(contender.GoChannel), peer(contender.BlockingGoChannel)}
+	// Blocking publishers need no window, and mempubsub sleeps 250 ms whenever it runs dry.
+	unbounded := func(kind contender.Kind) entrant { return entrant{string(kind), kind, window(0)} }
+	channels := []entrant{peer(contender.GoChannel), unbounded(contender.BlockingGoChannel)}
 	flow := func(name, title string, messages int) row {
-		return b.flowing(name, "publish to handler"+title, messages).against(channels...).level()
+		return b.flowing(name, "publish to handler"+title, messages).with(window(256)).against(channels...).level()
 	}
 	return append(
-		headline(flow("flow", "", 150_000).against(append(channels, peer(contender.MemPubSub))...).
+		headline(flow("flow", "", 150_000).against(append(channels, unbounded(contender.MemPubSub))...).
 			wanting(times(3), report.Bound(6, report.Allocs))),
 		flow("flow-1", ", one goroutine", 50_000).with(goroutines(1)),
 		flow("flow-16B", ", 16 B", 50_000).with(size(16)),

@@ -44,7 +44,7 @@ func (b *broker) wide() []row {
 	usualBacklog := baseline("a tenth as many", shorter(10))
 	flatMemory := report.Bound(64, report.Resident)
 	return append(rows,
-		b.publishing("publish-100-topics", "`Publish`, 100 topics").with(topics(100)).slow().level(),
+		b.publishing("publish-100-topics", "`Publish`, 100 topics").with(topics(100)).against(b.plain).slow().level(),
 		// What is fetched before the timing starts must be a small part of the backlog.
 		b.consuming("consume-100-topics", "consume, 100 topics with 64 in flight on each").against(b.plain).slow().level().
 			with(topics(100), count(max(b.backlog, 64_000)), func(s *work.Spec) { s.InFlight = 64 }),
@@ -58,7 +58,7 @@ func (b *broker) wide() []row {
 		b.consuming("dead-lettered", "dead-letter every message, and consume the dead letters").against().
 			with(shorter(6), func(s *work.Spec) { s.DeadLetter = true }),
 		b.flowing("broadcast", "broadcast, publish to handler", b.backlog/4).against(asGroup).
-			with(func(s *work.Spec) { s.Broadcast, s.Window = true, 4096 }),
+			with(window(4096), func(s *work.Spec) { s.Broadcast = true }),
 		b.newRow("start", "`Open` and `Subscribe`, to the first message", work.Start).against(b.plain).by(report.P50).
 			with(count(5), func(s *work.Spec) { s.LowLatency = true }),
 		b.publishing("cli-pub", "`mq pub` of 20,000 lines").against().using(contender.CLI).with(batches(20_000), shorter(4)),

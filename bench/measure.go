@@ -78,8 +78,12 @@ func (s *session) measureOn(t testbroker.T, on server, rows []row) error {
 			log.Printf("\nskipped %s, which needs a broker of its own", r.Name)
 			continue
 		}
+		began := time.Now()
 		result := report.Result{Date: time.Now().UTC().Format(time.DateOnly), Machine: s.machine, Broker: broker, Entries: s.measureRow(ctx, at, r)}
-		if err := errors.Join(ctx.Err(), r.Print(os.Stdout, result)); err != nil {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if err := r.Print(os.Stdout, result, time.Since(began)); err != nil {
 			return err
 		}
 		if s.saves() {

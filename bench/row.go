@@ -124,6 +124,7 @@ func goroutines(n int) change { return func(s *work.Spec) { s.Publishers = n } }
 func size(bytes int) change   { return func(s *work.Spec) { s.Size = bytes } }
 func topics(n int) change     { return func(s *work.Spec) { s.TopicCount = n } }
 func keys(n int) change       { return func(s *work.Spec) { s.Keys = n } }
+func window(n int) change     { return func(s *work.Spec) { s.Window = n } }
 func batches(n int) change    { return func(s *work.Spec) { s.Publishers, s.Batch = 1, n } }
 
 func delay(d time.Duration) change { return func(s *work.Spec) { s.Delay = d } }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"text/tabwriter"
+	"time"
 )
 
 // The page's text outside these is left alone.
@@ -81,8 +82,8 @@ func (row Row) summary(r Result) (ours, peer, lead string) {
 }
 
 // Print shows a result on a terminal.
-func (row Row) Print(w io.Writer, r Result) error {
-	lines := []string{"", row.Name + ": " + row.Title, strings.Join(detailHeader, "\t")}
+func (row Row) Print(w io.Writer, r Result, took time.Duration) error {
+	lines := []string{"", fmt.Sprintf("%s: %s (%.1f s)", row.Name, row.Title, took.Seconds()), strings.Join(detailHeader, "\t")}
 	for _, e := range r.Entries {
 		lines = append(lines, strings.Join(e.details(), "\t"))
 	}

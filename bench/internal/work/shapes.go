@@ -125,6 +125,10 @@ func (r *run) flow(ctx context.Context) error {
 	}
 	// Enough to reach every topic, or every queue of one.
 	warmUp := max(16, len(r.Topics))
+	untimed := int64(warmUp)
+	if r.Delay > 0 {
+		untimed *= 2
+	}
 	return r.withClient(ctx, func(c contender.Client) error {
 		var last atomic.Int64
 		err := c.Subscribe(ctx, func(body []byte) bool {
@@ -132,14 +136,14 @@ func (r *run) flow(ctx context.Context) error {
 			if !ok {
 				return true
 			}
-			if now := r.now(); number >= int64(warmUp) {
+			if now := r.now(); number >= untimed {
 				r.latencies.add(now - due)
 				last.Store(int64(now))
 				if now < due {
 					r.early.Add(1)
 				}
 			}
-			if r.tick(number) > int64(warmUp) && window != nil {
+			if r.tick(number) > untimed && window != nil {
 				<-window
 			}
 			return true
@@ -150,6 +154,10 @@ func (r *run) flow(ctx context.Context) error {
 		sender{run: r, client: c, goroutines: 1, count: warmUp}.send(ctx)
 		if err := r.await(ctx); err != nil {
 			return err
+		}
+		if r.Delay > 0 {
+			// These make the broker's delay queues. Waiting for them would double the run.
+			sender{run: r, client: c, goroutines: 1, count: warmUp, delay: r.Delay, jitter: r.Jitter}.send(ctx)
 		}
 		r.meter.begin(&r.arrived)
 		sender{
