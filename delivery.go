@@ -47,7 +47,7 @@ func (d *Delivery) Finish() error {
 	running := !a.returned
 	a.sub.mu.Unlock()
 	if running && a.session != nil {
-		a.session.flush()
+		_, _ = a.session.flush() // the supervisor sees to what it reports
 	}
 	return nil
 }

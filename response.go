@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// DefaultDelay, as the delay of a requeue, stands for the subscription's retry delay.
+// DefaultDelay stands for the subscription's retry delay in a requeue.
 const DefaultDelay time.Duration = -1
 
 // Action is what is to become of a delivered message.
@@ -73,14 +73,14 @@ func Permanent(err error) error {
 	return &responseError{action: ActionReject, cause: err}
 }
 
-// RetryAfter, returned by a handler, requeues the message with the given delay
+// RetryAfter is a handler's result that requeues the message with the given delay
 // instead of the subscription's. err may be nil.
 func RetryAfter(d time.Duration, err error) error {
 	return &responseError{action: ActionRequeue, delay: d, cause: err}
 }
 
-// Snooze, returned by a handler, brings the message back after d, and is not a
-// failure: it costs no attempt.
+// Snooze is a handler's result that brings the message back after d. It is not a
+// failure, and costs no attempt.
 func Snooze(d time.Duration) error {
 	return &responseError{action: ActionSnooze, delay: d}
 }

@@ -205,8 +205,14 @@ func TestBadOptionsAreRefused(t *testing.T) {
 	client := (&stub{caps: driver.Capabilities{MaxWindow: 100, MaxHold: time.Minute}}).open(t)
 	for want, options := range map[error][][]mq.SubscribeOption{
 		mq.ErrInvalid: {
-			{mq.WithConcurrency(0)}, {mq.WithMaxInFlight(0)}, {mq.WithMaxAttempts(-1)}, {mq.WithRetryDelay(nil)},
-			{mq.WithHandlerTimeout(-1)}, {mq.WithTags()}, {mq.WithBackoff(2, 1)}, {mq.WithOrdering(), mq.WithBroadcast()},
+			{mq.WithConcurrency(0)},
+			{mq.WithMaxInFlight(0)},
+			{mq.WithMaxAttempts(-1)},
+			{mq.WithRetryDelay(nil)},
+			{mq.WithHandlerTimeout(-1)},
+			{mq.WithTags()},
+			{mq.WithBackoff(2, 1)},
+			{mq.WithOrdering(), mq.WithBroadcast()},
 		},
 		mq.ErrUnsupported: {{mq.WithOrdering()}, {mq.WithMaxInFlight(101)}, {mq.WithHandlerTimeout(time.Minute)}},
 	} {
