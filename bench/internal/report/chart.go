@@ -3,6 +3,7 @@ package report
 import (
 	"bytes"
 	"html/template"
+	"strings"
 )
 
 // In pixels.
@@ -58,7 +59,7 @@ func chart(rows []Row, results Results) ([]byte, error) {
 			longest = max(longest, greatest)
 		}
 		y += titleHeight
-		group := barGroup{Title: row.Title, Y: y - 7}
+		group := barGroup{Title: strings.ReplaceAll(row.Title, "`", ""), Y: y - 7}
 		pixels := func(rate float64) int { return int(rate / longest * barsWidth) }
 		for i, e := range entries {
 			least, median, greatest := e.spread(Rate)
