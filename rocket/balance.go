@@ -1,7 +1,6 @@
 package rocket
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +11,8 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/rocket/internal/remoting"
 )
 
 const (
@@ -86,11 +87,22 @@ func allot(topics [][]queueID, broker string, members map[int64]identity, self i
 func (m *member) enrol(ctx context.Context) error {
 	r := m.receiver
 	m.self, m.beaten = identity{receiver: r.id, session: newID()}, time.Time{}
-	if _, _, err := m.muster(ctx); err != nil {
-		if errors.Is(err, errUnlisted) { // a heartbeat for a missing group succeeds
-			return cmp.Or(m.control.checkRead(ctx, r.topic.name, r.members), err)
+	for began := time.Now(); ; {
+		_, _, err := m.muster(ctx)
+		if err == nil {
+			break
 		}
-		return err
+		if !errors.Is(err, errUnlisted) {
+			return err
+		}
+		// A heartbeat for a missing group can succeed, and the proxy goes on
+		// calling a group missing after its broker has come back.
+		if missing := m.control.checkRead(ctx, r.topic.name, r.members); missing != nil {
+			return missing
+		}
+		if !r.client.proxied || time.Since(began) > proxyMemory || backoff.Sleep(ctx, mourning) != nil {
+			return err
+		}
 	}
 	// Whoever joined last may have died with a lock that it had not yet signed for.
 	for _, queues := range m.listed() {
@@ -148,10 +160,11 @@ func (m *member) muster(ctx context.Context) (members map[int64]identity, settli
 		if err == nil && m.idler != nil {
 			err = m.idler.heartbeat(ctx, consumer, r.members, m.self.String())
 		}
-		if err != nil {
+		if err == nil {
+			m.beaten = time.Now()
+		} else if !remoting.Refused(err, remoting.SystemError) { // after that, the list tells whether it matters
 			return nil, false, err
 		}
-		m.beaten = time.Now()
 	}
 	clients, err := m.control.clients(ctx, r.members)
 	if err != nil {
@@ -265,7 +278,7 @@ func (m *member) claim(ctx context.Context, wanted []queueID) (refused []queueID
 		if err := m.control.storeOffset(ctx, queueID{id.topic, ownerSlots + id.index}, r.name, m.self.session); err != nil {
 			return 0, err
 		}
-		return m.control.position(ctx, id, r.name)
+		return m.resumeAt(ctx, id)
 	})
 	if err != nil {
 		err = errors.Join(err, m.control.unlock(ctx, r.members, m.self.session, m.unserved(taken)...))

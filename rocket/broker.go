@@ -15,8 +15,14 @@ import (
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
-// brokerGrace is how long the other brokers are waited for once one has answered.
-const brokerGrace = 2 * time.Second
+const (
+	// brokerGrace is how long the other brokers are waited for once one has answered.
+	brokerGrace = 2 * time.Second
+
+	// maxSends bounds the sends under way to a broker. It refuses those that have
+	// queued for 200 ms, whoever made them, so a flood would fail others too.
+	maxSends = 64
+)
 
 // hello leaves a producer group that nobody has joined. Every broker and the proxy
 // answer it, and check the signature, but want no grant for it.
@@ -31,6 +37,9 @@ type broker struct {
 	name   string
 	addr   atomic.Pointer[string]
 	link   *redial.Link[*session]
+
+	// sending has an item for each send that awaits its reply.
+	sending chan struct{}
 
 	// down is set from a failure until a dial succeeds.
 	down    atomic.Bool
@@ -56,7 +65,7 @@ func (c *conn) brokerAt(name, addr string) (*broker, error) {
 	}
 	b := c.brokers[name]
 	if b == nil {
-		b = &broker{client: c, name: name}
+		b = &broker{client: c, name: name, sending: make(chan struct{}, maxSends)}
 		b.link = redial.New(b.logIn)
 		c.brokers[name] = b
 	}
@@ -92,6 +101,17 @@ func (b *broker) session(ctx context.Context) (*session, error) {
 		return nil, explain(err, "connecting to broker "+b.name)
 	}
 	return s, nil
+}
+
+// reserve waits until another send may start. The caller then takes an item
+// from b.sending when that has ended.
+func (b *broker) reserve(ctx context.Context) error {
+	select {
+	case b.sending <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return explain(ctx.Err(), "waiting for broker "+b.name)
+	}
 }
 
 // usable reports whether the broker is thought to be up. If not, it finds out

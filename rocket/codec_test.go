@@ -77,6 +77,7 @@ func TestStoredNames(t *testing.T) {
 		{plain.topic(storedIn(driver.Address{Topic: "orders", Group: "billing"})), "orders|billing__mq_retry"},
 		{plain.topic(storedIn(group)), "shop|orders|billing__mq_retry_c242b90e57ba51b75f47"},
 		{plain.topic(storedIn(driver.Address{Topic: "orders.billing__mq_dead", Group: "readers"})), "orders|billing__mq_dead"},
+		{plain.topic(storedIn(driver.Address{Topic: "shop__mq_tx", Group: "producers"})), "shop__mq_tx"},
 		{prod.group(membersOf(driver.Address{Topic: "orders", Group: "billing"})), "prod%orders|billing__mq_members"},
 		{plain.group(listenersOf("orders")), "orders__mq_broadcast"},
 		{plain.group(sweepersOf("shop")), "shop__mq_stranded"},

@@ -87,3 +87,8 @@ func refusalKind(r *remoting.Refusal) error {
 }
 
 func isDenial(err error) bool { return errors.Is(err, driver.ErrDenied) }
+
+// blamesAMessage reports whether a batch may have been refused for one of its messages.
+func blamesAMessage(err error) bool {
+	return errors.Is(err, driver.ErrTooLarge) || errors.Is(err, driver.ErrInvalid)
+}

@@ -1,6 +1,7 @@
 package rocket
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -9,6 +10,10 @@ import (
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
+
+// releaseGrace is how long a released message waits before it is copied. Mostly
+// its whole queue is given up by then, which needs no copy.
+const releaseGrace = 200 * time.Millisecond
 
 // tend stores offsets, passes on released messages and gives up the queues that
 // are no longer this member's. It reports whether there may soon be more to do.
@@ -19,7 +24,11 @@ func (m *member) tend(ctx context.Context) (busy bool, err error) {
 	for _, q := range m.queues {
 		// An idle receiver is about to release what it has not started. Withdrawing
 		// would keep those messages from the others until its handlers end.
-		if q.unwanted && q.settled == nil && (r.idleSince.IsZero() || q.lent == 0) {
+		leaves := q.unwanted || q.rewinding
+		if !r.idleSince.IsZero() {
+			leaves = q.lent == 0
+		}
+		if leaves && q.settled == nil {
 			q.stop()
 			q.settled = r.inbox.Withdraw(q.source)
 		}
@@ -27,7 +36,7 @@ func (m *member) tend(ctx context.Context) (busy bool, err error) {
 		switch floor := q.floor(); {
 		case isClosed(q.settled):
 			chores = append(chores, func() error { return m.giveUp(ctx, q) })
-		case len(q.released) > 0 && time.Since(q.releasedAt) >= tick: // unless Close follows, and rewinds
+		case len(q.released) > 0 && q.settled == nil && time.Since(q.releasedAt) >= releaseGrace:
 			offsets := q.released
 			q.released = nil
 			chores = append(chores, func() error { return m.passOn(ctx, q, offsets) })
@@ -82,8 +91,14 @@ func (m *member) giveUp(ctx context.Context, q *queue) error {
 	}
 	// Once the unlock is on its way, the queue is another's whatever the reply.
 	r.mu.Lock()
-	q.forget()
+	keep := !q.unwanted && q.rewinding && m.queues[q.queueID] == q
+	if q.forget(); keep {
+		m.newQueue(q.queueID, floor)
+	}
 	r.mu.Unlock()
+	if keep {
+		return nil
+	}
 	signal(m.changed) // it may have become this member's again
 	return m.control.unlock(ctx, r.members, m.self.session, q.queueID)
 }
@@ -94,6 +109,7 @@ func (m *member) leave(ctx context.Context) error {
 	queues := m.served()
 	r.mu.Lock()
 	for _, q := range queues {
+		q.unwanted = true
 		if q.stop(); m.private() {
 			q.forget()
 		}
@@ -145,15 +161,9 @@ func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread
 		n, _ := slices.BinarySearch(offsets, got.next)
 		covered := offsets[:n]
 		records := slices.DeleteFunc(got.records, func(record remoting.Record) bool { return !slices.Contains(covered, record.QueueOffset) })
-		kept := make([]bool, len(records))
-		if failure := each(records, func(i int, record remoting.Record) (err error) {
-			if !m.private() {
-				err = r.copy(ctx, &record)
-			}
-			kept[i] = m.private() || err != nil
-			return err
-		}); failure != nil {
-			err = failure
+		copied := make([]bool, len(records))
+		if !m.private() && len(records) > 0 {
+			err = cmp.Or(r.copy(ctx, records, copied), err)
 		}
 		r.mu.Lock()
 		for _, offset := range covered {
@@ -161,7 +171,7 @@ func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread
 			if i < 0 {
 				r.client.cfg.Logger.Error("mq: RocketMQ deleted a message before it was finished; see its fileReservedTime", q.attributes("offset", offset)...)
 			}
-			if i >= 0 && kept[i] {
+			if i >= 0 && !copied[i] {
 				q.putBack(&records[i])
 			} else {
 				q.finish(offset)
@@ -173,9 +183,10 @@ func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread
 	return nil, err
 }
 
-// copy sends a record to the group's own topic: if it can, to a queue that no
-// running handler of this receiver is holding up.
-func (r *receiver) copy(ctx context.Context, record *remoting.Record) error {
+// copy sends a page of records to the group's own topic, and marks those that
+// the broker confirms. If it can, it avoids the queues that a running handler of
+// this receiver is holding up.
+func (r *receiver) copy(ctx context.Context, records []remoting.Record, copied []bool) error {
 	to, err := r.client.resolve(ctx, r.address)
 	if err != nil {
 		return err
@@ -184,17 +195,38 @@ func (r *receiver) copy(ctx context.Context, record *remoting.Record) error {
 	for tries := len(to.route.targets); err == nil && tries > 1 && r.holdsUp(to.name, queue); tries-- {
 		queue, err = to.choose("")
 	}
-	if err == nil {
-		_, err = to.sendOne(ctx, queue, duplicate(record))
+	if err != nil {
+		return err
 	}
-	return err
+	// A batch has one compression and one timestamp, which ours do not depend on.
+	foreign := func(record remoting.Record) bool {
+		return record.Compression() != 0 || record.Properties.Get(propertyMeta) == ""
+	}
+	if len(records) > 1 && to.allowed != typeDelay && !slices.ContainsFunc(records, foreign) {
+		batch := envelope{properties: []byte(batchProperties), batch: true}
+		for i := range records {
+			e := duplicate(&records[i])
+			batch.body = remoting.AppendBatchItem(batch.body, e.properties, e.body)
+		}
+		if _, err := to.sendOne(ctx, queue, batch); !blamesAMessage(err) {
+			for i := range copied {
+				copied[i] = err == nil
+			}
+			return err
+		}
+	}
+	return each(records, func(i int, record remoting.Record) error {
+		_, err := to.sendOne(ctx, queue, duplicate(&record))
+		copied[i] = err == nil
+		return err
+	})
 }
 
 func (r *receiver) holdsUp(topic string, to target) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for m := range r.attending {
-		if q := m.queues[queueID{topic, to.queue}]; m.broker == to.broker && q != nil && q.unwanted {
+		if q := m.queues[queueID{topic, to.queue}]; m.broker == to.broker && q != nil && (q.unwanted || !r.idleSince.IsZero()) {
 			return true
 		}
 	}

@@ -77,6 +77,13 @@ func openDriver(t *testing.T, cfg driver.Config) *conn {
 	return c
 }
 
+func firstSession(t *testing.T, c *conn) *session {
+	t.Helper()
+	s, err := c.knownBrokers()[0].session(t.Context())
+	must(t, err)
+	return s
+}
+
 func publish(t *testing.T, c *mq.Client, topic string, msgs ...mq.Message) {
 	t.Helper()
 	_, err := c.PublishBatch(t.Context(), topic, msgs)
@@ -192,6 +199,22 @@ func delaysAreKept(t *testing.T, c *mq.Client, topic string, got *arrivals, dela
 		latest = max(latest, first.at.Sub(m.DeliverAt))
 	}
 	return latest
+}
+
+func alwaysCommit(context.Context, *mq.Prepared) (mq.TxState, error) { return mq.TxCommit, nil }
+
+// transactionsResolve checks a commit by the producer, and one by the checker.
+func transactionsResolve(t *testing.T, c *mq.Client, topic, group string, got *arrivals) {
+	t.Helper()
+	p, err := c.TxProducer(t.Context(), group, alwaysCommit, mq.WithCheckAfter(time.Second))
+	must(t, err)
+	_, err = p.Send(t.Context(), topic, text("committed"), func(context.Context, string) error { return nil })
+	must(t, err)
+	_, err = p.Prepare(t.Context(), topic, text("undecided"))
+	must(t, err)
+	got.await(t, "committed")
+	got.await(t, "undecided")
+	must(t, p.Shutdown(t.Context()))
 }
 
 // subscription is what mq needs of a broker to subscribe, and to read the dead letters.

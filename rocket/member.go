@@ -21,6 +21,8 @@ const (
 	balancePeriod = time.Second
 	// lockTrust is how long a lock is relied on, of the minute that it lasts.
 	lockTrust = 45 * time.Second
+	// clockSkew is allowed for between this host and a broker.
+	clockSkew = time.Minute
 )
 
 var (
@@ -41,6 +43,10 @@ type member struct {
 	// Under the receiver's mutex:
 	queues map[queueID]*queue
 	pulls  *session
+	// intact is when each queue was last seen to hold the offset that was pulled.
+	// overshot has the floor of each that has since been found to end before it.
+	intact   map[queueID]time.Time
+	overshot map[queueID]int64
 
 	control *session
 	// idler is a second socket, which tells the others that this member wants no queues.
@@ -57,6 +63,7 @@ func newMember(r *receiver, b *broker, known *route) *member {
 	m := &member{
 		receiver: r, broker: b, changed: make(chan struct{}, 1), dirty: make(chan struct{}, 1),
 		queues: map[queueID]*queue{}, suspects: map[int64]time.Time{},
+		intact: map[queueID]time.Time{}, overshot: map[queueID]int64{},
 	}
 	if known != nil {
 		m.atStart = known.shareOf(b).reads
@@ -222,6 +229,31 @@ func (m *member) start(queues []queueID, locate func(queueID) (int64, error)) er
 	})
 }
 
+// resumeAt returns the offset from which to serve a queue that has been locked.
+//
+// A queue that ends before the stored offset has lost its tail in a fail-over, or
+// has been deleted and made again, and some of what it holds may be new. That
+// was written after the queue was last intact, or at any time if it never was.
+func (m *member) resumeAt(ctx context.Context, id queueID) (int64, error) {
+	r := m.receiver
+	r.mu.Lock()
+	floor, overshot := m.overshot[id]
+	intact := m.intact[id]
+	delete(m.overshot, id) // should this fail, the next pull finds the same
+	r.mu.Unlock()
+	if !overshot {
+		return m.control.position(ctx, id, r.name)
+	}
+	from, err := m.control.bound(ctx, remoting.GetMinOffset, id, r.name)
+	if err == nil && !intact.IsZero() {
+		from, err = m.control.offsetSince(ctx, id, r.name, intact.Add(-clockSkew), remoting.GetMinOffset)
+	}
+	if from = min(from, floor); err == nil {
+		err = m.control.storeOffset(ctx, id, r.name, from)
+	}
+	return from, err
+}
+
 // listen takes every queue for a private receiver, from where it was when the receiver began.
 func (m *member) listen(ctx context.Context) error {
 	r := m.receiver
@@ -229,6 +261,6 @@ func (m *member) listen(ctx context.Context) error {
 		if id.index < m.atStart {
 			return m.control.bound(ctx, remoting.GetMaxOffset, id, r.name)
 		}
-		return m.control.offsetSince(ctx, id, r.name, r.began)
+		return m.control.offsetSince(ctx, id, r.name, r.began, remoting.GetMaxOffset)
 	})
 }

@@ -56,10 +56,10 @@ func (n namespace) plain(name string) (string, bool) {
 }
 
 // storedIn names the topic that holds what is published to an address. Messages
-// for one group alone need a topic of their own, except among dead letters,
-// which have only one group.
+// for one group alone need a topic of their own, except among dead letters and
+// undecided transactions, which have only one group.
 func storedIn(to driver.Address) string {
-	if to.Group == "" || driver.KindOf(to.Topic) == "dead" {
+	if kind := driver.KindOf(to.Topic); to.Group == "" || kind == "dead" || kind == "tx" {
 		return to.Topic
 	}
 	return driver.Derive("retry", to.Topic, to.Group)

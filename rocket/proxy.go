@@ -30,6 +30,9 @@ const (
 
 	// refusalLife is how long a type that forbids a message is believed.
 	refusalLife = 5 * time.Second
+
+	// proxyMemory outlasts the proxy's cache of topics and groups.
+	proxyMemory = 25 * time.Second
 )
 
 type typeFinding struct {

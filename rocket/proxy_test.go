@@ -81,6 +81,12 @@ func (o operated) Vet(ctx context.Context, msg *driver.Outgoing) error {
 	return o.transactionless.Vet(ctx, msg)
 }
 
+// Stats must not ask too soon: the proxy remembers for 20 s that a topic is missing.
+func (o operated) Stats(ctx context.Context, group driver.Address) (driver.Stats, error) {
+	o.provide(ctx, driver.Usage{Publishes: []driver.Address{{Topic: group.Topic}}})
+	return o.transactionless.Stats(ctx, group)
+}
+
 func (o operated) Declare(ctx context.Context, group driver.Address) error {
 	o.provide(ctx, driver.Usage{Receives: []driver.Intake{{Address: group}}})
 	return o.transactionless.Declare(ctx, group)
@@ -118,8 +124,7 @@ func TestProxyWithSingleTypes(t *testing.T) {
 	t.Parallel()
 	cluster := testbroker.StartRocket(t, testbroker.RocketOptions{Version: "5.5.1", Brokers: []testbroker.BrokerOptions{{NoAutoCreate: true}}})
 	url, admin := cluster.StartProxy(t).URL, openDriver(t, testConfig(t, cluster.URL))
-	s, err := admin.knownBrokers()[0].session(t.Context())
-	must(t, err)
+	s := firstSession(t, admin)
 	provision := func(t *testing.T, kind messageType) (topic string) {
 		topic = unique("typed")
 		must(t, admin.Provision(t.Context(), subscription(topic, "g")))
@@ -127,7 +132,10 @@ func TestProxyWithSingleTypes(t *testing.T) {
 		must(t, err)
 		return topic
 	}
+	must(t, open(t, cluster.URL).Provision(t.Context(), mq.Needs{ProducerGroups: []string{"shop", "refused"}}))
 	c := open(t, url)
+	refused, err := c.TxProducer(t.Context(), "refused", alwaysCommit)
+	must(t, err)
 
 	for _, kind := range []messageType{typeNormal, typeFIFO} {
 		t.Run(string(kind), func(t *testing.T) {
@@ -136,12 +144,13 @@ func TestProxyWithSingleTypes(t *testing.T) {
 			got := subscribe(t, c, topic, "g", nil)
 			_, err := c.Publish(t.Context(), topic, mq.Message{Body: []byte("delayed"), Delay: time.Second})
 			wantError(t, err, driver.ErrUnsupported, string(kind), "MIXED")
-			delayed := &driver.Outgoing{To: driver.Address{Topic: topic}, Message: driver.Message{DueAt: time.Now().Add(time.Hour)}}
-			wantError(t, openDriver(t, testConfig(t, url)).Vet(t.Context(), delayed), driver.ErrUnsupported, string(kind))
+			_, err = refused.Prepare(t.Context(), topic, mq.Message{Body: []byte("prepared"), Delay: time.Hour})
+			wantError(t, err, driver.ErrUnsupported, string(kind), "MIXED")
 			publish(t, c, topic, text("last"))
 			if got.await(t, "last"); got.distinct() != 1 {
 				t.Error("something that was refused has been delivered")
 			}
+			transactionsResolve(t, c, topic, "shop", got)
 		})
 	}
 	t.Run("DELAY", func(t *testing.T) {
@@ -150,7 +159,10 @@ func TestProxyWithSingleTypes(t *testing.T) {
 		delaysAreKept(t, c, topic, subscribe(t, c, topic, "g", nil), 0, 700*time.Millisecond)
 	})
 	t.Run("TRANSACTION", func(t *testing.T) {
-		_, err := c.Publish(t.Context(), provision(t, "TRANSACTION"), text("m"))
+		topic := provision(t, "TRANSACTION")
+		_, err := c.Publish(t.Context(), topic, text("m"))
+		wantError(t, err, driver.ErrUnsupported, "TRANSACTION", "MIXED")
+		_, err = refused.Prepare(t.Context(), topic, text("m"))
 		wantError(t, err, driver.ErrUnsupported, "TRANSACTION", "MIXED")
 	})
 	t.Run("MissingTopic", func(t *testing.T) {

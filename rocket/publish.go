@@ -2,7 +2,6 @@ package rocket
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"hash/fnv"
 	"slices"
@@ -27,6 +26,9 @@ const (
 
 	producerGroup = "mq"
 )
+
+// batchProperties ask that a batch be confirmed only once it is flushed, where the broker does that.
+var batchProperties = string(remoting.AppendProperty(nil, primitive.PropertyWaitStoreMsgOk, "true"))
 
 // destination is a topic that is ready to be sent to.
 type destination struct {
@@ -188,39 +190,33 @@ func (d *destination) choose(key string) (target, error) {
 	return target{}, fmt.Errorf("%w: broker %s, which has this key's queue, is down", driver.ErrUnavailable, first.broker.name)
 }
 
+// result is how a broker answered for a parcel.
+type result struct {
+	*parcel
+	session *session
+	err     error
+}
+
 // send puts every parcel on the wire, and then waits for the replies.
 func (c *conn) send(ctx context.Context, parcels []parcel) {
-	type result struct {
-		*parcel
+	results, waiting := make(chan result, len(parcels)), 0
+	room := scratches.Get().(*scratch)
+	// Each broker's session is fetched once, so that a batch waits for one dial at most.
+	type link struct {
 		session *session
 		err     error
 	}
-	results, waiting := make(chan result, len(parcels)), 0
-	room := scratches.Get().(*scratch)
-	var unreachable map[*broker]error // so that a batch waits for one dial at most
+	links := map[*broker]link{}
 	for i := range parcels {
 		p := &parcels[i]
-		var s *session
-		err := unreachable[p.target.broker]
-		if err == nil {
-			if s, err = p.target.broker.session(ctx); err != nil {
-				if unreachable == nil {
-					unreachable = map[*broker]error{}
-				}
-				unreachable[p.target.broker] = err
-			}
+		l, fetched := links[p.target.broker]
+		if !fetched {
+			l.session, l.err = p.target.broker.session(ctx)
+			links[p.target.broker] = l
 		}
-		var e envelope
+		err := l.err
 		if err == nil {
-			e, err = p.encode(room, s)
-		}
-		if err == nil {
-			err = sendError(s.Go(p.to.sendRequest(p.target, e), func(reply *remoting.Command, err error) {
-				if err == nil {
-					err = reply.Err()
-				}
-				results <- result{p, s, err}
-			}), p.to.name)
+			err = p.post(ctx, l.session, room, results)
 		}
 		if p.settled = err != nil; p.settled {
 			fail(p.messages, err)
@@ -252,10 +248,31 @@ func (c *conn) send(ctx context.Context, parcels []parcel) {
 	}
 }
 
+// post sends the parcel without waiting. Unless it fails, a result will follow.
+func (p *parcel) post(ctx context.Context, s *session, room *scratch, results chan<- result) error {
+	if err := s.broker.reserve(ctx); err != nil {
+		return err
+	}
+	e, err := p.encode(room, s) // only now, as it fixes the delay
+	if err == nil {
+		err = sendError(s.Go(p.to.sendRequest(p.target, e), func(reply *remoting.Command, err error) {
+			<-s.broker.sending
+			if err == nil {
+				err = reply.Err()
+			}
+			results <- result{p, s, err}
+		}), p.to.name)
+	}
+	if err != nil {
+		<-s.broker.sending
+	}
+	return err
+}
+
 // refused fails the parcel's messages, or appends each to singles if one of
 // them may have been the cause.
 func (p *parcel) refused(err error, singles []parcel) []parcel {
-	if len(p.messages) == 1 || !errors.Is(err, driver.ErrTooLarge) && !errors.Is(err, driver.ErrInvalid) {
+	if len(p.messages) == 1 || !blamesAMessage(err) {
 		fail(p.messages, err)
 		return singles
 	}
@@ -290,7 +307,7 @@ func (p *parcel) encode(room *scratch, s *session) (e envelope, err error) {
 			room.properties, e.body = encode(room.properties[:0], &m.Message)
 			room.batch = remoting.AppendBatchItem(room.batch, room.properties, e.body)
 		}
-		room.properties = remoting.AppendProperty(room.properties[:0], primitive.PropertyWaitStoreMsgOk, "true")
+		room.properties = append(room.properties[:0], batchProperties...)
 		return envelope{properties: p.to.allowed.appendMark(room.properties), body: room.batch, batch: true}, nil
 	}
 	m := p.messages[0]
@@ -307,12 +324,16 @@ func (p *parcel) encode(room *scratch, s *session) (e envelope, err error) {
 	return e, err
 }
 
-// sendOne sends a message that is encoded already, and waits for the reply.
+// sendOne sends what is encoded already, and waits for the reply.
 func (d *destination) sendOne(ctx context.Context, to target, e envelope) (*remoting.Command, error) {
 	s, err := to.broker.session(ctx)
+	if err == nil {
+		err = to.broker.reserve(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}
+	defer func() { <-to.broker.sending }()
 	e.properties = d.allowed.appendMark(e.properties)
 	reply, err := s.Call(ctx, d.sendRequest(to, e))
 	return reply, d.outcome(s, err)

@@ -63,11 +63,11 @@ type queue struct {
 	failures         int
 	timer            *time.Timer
 
-	// unwanted says that the queue is another member's now. settled is set once
-	// it has been withdrawn.
-	unwanted bool
-	settled  <-chan struct{}
-	stopped  bool
+	// unwanted says that the queue is another member's now, and rewinding that it
+	// is to be served afresh. settled is set once it has been withdrawn.
+	unwanted, rewinding bool
+	settled             <-chan struct{}
+	stopped             bool
 }
 
 // newQueue starts to serve a queue from an offset.
@@ -226,7 +226,7 @@ func (q *queue) rest(d time.Duration) {
 
 func (q *queue) failed(err error) {
 	r := q.member.receiver
-	if remoting.Refused(err, remoting.NoSuchTopic) || remoting.Refused(err, remoting.NoSuchGroup) {
+	if r.client.saysDeleted(err) || remoting.Refused(err, remoting.NoSuchGroup) {
 		for _, t := range r.topics() {
 			t.heed(err)
 		}
@@ -252,11 +252,15 @@ func (q *queue) take(got *page, deliveries []driver.Delivery) {
 	m, r := q.member, q.member.receiver
 	if got.reset || got.next < q.next {
 		r.client.cfg.Logger.Warn("mq: a RocketMQ queue's offset was reset, or lies past its end", q.attributes("from", q.next, "to", got.next)...)
-		q.lose()
-		m.newQueue(q.queueID, got.next).stored = -1
-		signal(m.dirty)
+		if q.lose(); got.reset || m.private() {
+			m.newQueue(q.queueID, got.next).stored = -1
+		} else {
+			m.overshot[q.queueID] = q.floor()
+		}
+		signal(m.changed)
 		return
 	}
+	m.intact[q.queueID] = time.Now()
 	if got.moved && got.next > q.next {
 		r.client.cfg.Logger.Error("mq: RocketMQ deleted messages before they were consumed; see its fileReservedTime",
 			q.attributes("from", q.next, "to", got.next)...)

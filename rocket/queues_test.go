@@ -137,6 +137,30 @@ func TestLocksOfADeadMemberAreFreedWithoutASurvivor(t *testing.T) {
 	}
 }
 
+// withdrawing is an inbox that has started nothing.
+type withdrawing struct{ inbox }
+
+func (*withdrawing) Withdraw(driver.Source) <-chan struct{} {
+	settled := make(chan struct{})
+	close(settled)
+	return settled
+}
+
+func TestRewindDeliversTheRestAgain(t *testing.T) {
+	t.Parallel()
+	url := testbroker.URL(t, testbroker.Rocket)
+	intake, in := driver.Intake{Address: driver.Address{Topic: unique("rewind"), Group: "g"}, Mode: driver.Ordered, Window: 10}, &withdrawing{}
+	publish(t, open(t, url), intake.Topic, numbered("m", 2)...)
+	r, err := openDriver(t, testConfig(t, url)).Receive(t.Context(), intake, in)
+	must(t, err)
+	first := in.await(t, 2)[0].Receipt
+	r.Ack([]driver.Receipt{first})
+	r.(driver.Rewinder).Rewind(first.Source)
+	if again := in.await(t, 3)[2]; string(again.Body) != "m1" || again.Receipt.Source == first.Source {
+		t.Errorf("got %+v, want m1 from a new source", again)
+	}
+}
+
 func TestNewerFormatIsKeptAsItIs(t *testing.T) {
 	t.Parallel()
 	c := openDriver(t, testConfig(t, testbroker.URL(t, testbroker.Rocket)))
@@ -169,6 +193,42 @@ func TestExistingTopicKeepsItsQueues(t *testing.T) {
 	if len(r.targets) != 3 {
 		t.Errorf("the topic has %d queues, want 3", len(r.targets))
 	}
+}
+
+// This is how a user with Pub alone gets a topic, where the operator allows it.
+func TestCheckingAWriteCreatesTheTopic(t *testing.T) {
+	t.Parallel()
+	c := openDriver(t, testConfig(t, testbroker.URL(t, testbroker.Rocket)))
+	topic := c.topicFor(driver.Address{Topic: unique("by-send")})
+	must(t, topic.checkWrite(t.Context(), firstSession(t, c)))
+	eventually(t, "the topic has a route", func() bool {
+		r, _ := topic.lookUp(t.Context())
+		return r != nil
+	})
+}
+
+func TestOperatorsInterfere(t *testing.T) {
+	t.Parallel()
+	const deleteTopic, resetOffset remoting.Code = 215, 222
+	url, topic := testbroker.URL(t, testbroker.Rocket), unique("operated")
+	c, admin := open(t, url+"?queues=1"), openDriver(t, testConfig(t, url))
+	s := firstSession(t, admin)
+	got := subscribe(t, c, topic, "g", nil)
+	publish(t, c, topic, text("first"))
+	got.await(t, "first")
+
+	if s.version >= remoting.Version5 {
+		_, err := s.ask(t.Context(), resetOffset, remoting.Text("topic", topic), remoting.Text("group", "g"),
+			remoting.Text("timestamp", "0"), remoting.Text("isForce", "true"), remoting.Text("queueId", "0"), remoting.Text("offset", "0"))
+		must(t, err)
+		publish(t, c, topic, text("wakes the pull"))
+		eventually(t, "the reset replays the topic", func() bool { return len(got.of("first")) == 2 })
+	}
+
+	_, err := s.ask(t.Context(), deleteTopic, remoting.Text("topic", topic))
+	must(t, err)
+	publish(t, c, topic, text("after"))
+	got.await(t, "after")
 }
 
 func TestSystemTopicNamesAreOrdinary(t *testing.T) {

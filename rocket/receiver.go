@@ -78,7 +78,7 @@ func (r *receiver) checkOutlets(ctx context.Context, intake driver.Intake) error
 	if intake.DeadLetters != (driver.Address{}) {
 		outlets = append(outlets, intake.DeadLetters)
 	}
-	if r.topic.kind == "tx" || r.topic.kind == "txnotes" { // producers read what they write
+	if r.topic.kind == "txnotes" { // producers read what they write
 		outlets = append(outlets, driver.Address{Topic: intake.Topic})
 	}
 	for i, to := range append(retries, outlets...) {
@@ -180,6 +180,15 @@ func (r *receiver) SetWindow(n int) {
 		for m := range r.attending {
 			signal(m.changed)
 		}
+	}
+}
+
+func (r *receiver) Rewind(source driver.Source) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if q := r.sources[source]; q != nil {
+		q.rewinding = true
+		signal(q.member.dirty)
 	}
 }
 

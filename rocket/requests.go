@@ -118,12 +118,13 @@ func (s *session) bound(ctx context.Context, code remoting.Code, q queueID, grou
 	return reply.Offset("offset")
 }
 
-// offsetSince returns where the messages stored since a time begin.
-func (s *session) offsetSince(ctx context.Context, q queueID, group string, since time.Time) (int64, error) {
+// offsetSince returns where the messages stored since a time begin, or the bound
+// that otherwise names if the user may not search.
+func (s *session) offsetSince(ctx context.Context, q queueID, group string, since time.Time, otherwise remoting.Code) (int64, error) {
 	reply, err := s.ask(ctx, remoting.SearchOffset,
 		remoting.Text("topic", q.topic), remoting.Number("queueId", q.index), remoting.Number("timestamp", since.UnixMilli()))
 	if remoting.Refused(err, remoting.NoPermission) {
-		return s.bound(ctx, remoting.GetMaxOffset, q, group)
+		return s.bound(ctx, otherwise, q, group)
 	}
 	if err != nil {
 		return 0, err

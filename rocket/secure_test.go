@@ -44,16 +44,10 @@ func TestLockedDown(t *testing.T) {
 	t.Run("NamesWhatIsMissing", l.namesWhatIsMissing)
 }
 
-func (l lockedDown) session(t *testing.T) *session {
-	s, err := l.admin.knownBrokers()[0].session(t.Context())
-	must(t, err)
-	return s
-}
-
 // newUser returns a user without any grant.
 func (l lockedDown) newUser(t *testing.T) string {
 	user := unique("app")
-	_, err := l.session(t).Call(t.Context(), &remoting.Request{
+	_, err := firstSession(t, l.admin).Call(t.Context(), &remoting.Request{
 		Code: createUser, Fields: []remoting.Field{remoting.Text("username", user)},
 		Body: mustJSON(map[string]string{"username": user, "password": appPassword, "userType": "Normal"}),
 	})
@@ -89,12 +83,14 @@ func (l lockedDown) wrongPassword(t *testing.T) {
 
 func (l lockedDown) works(t *testing.T) {
 	topic, user := unique("orders"), l.newUser(t)
-	usage := subscription(topic, "g")
-	usage.User, usage.ProducerGroups = user, []string{"shop"}
-	usage.Receives = append(usage.Receives, driver.Intake{Address: driver.Address{Topic: topic}, Mode: driver.Private})
-	must(t, l.admin.Provision(t.Context(), usage))
+	admin := open(t, l.url, mq.WithCredentials(testbroker.User, testbroker.Password))
+	must(t, admin.Provision(t.Context(), mq.Needs{User: user, ProducerGroups: []string{"shop"}, Subscribe: []mq.SubscriptionNeeds{
+		{Topic: topic, Group: "g"},
+		{Topic: mq.DeadLetterTopic(topic, "g"), Group: "readers"},
+		{Topic: topic, Group: "live", Options: []mq.SubscribeOption{mq.WithBroadcast()}},
+	}}))
 	// A later plan adds to the grants of an earlier one.
-	must(t, l.admin.Provision(t.Context(), driver.Usage{User: user, Publishes: usage.Publishes}))
+	must(t, admin.Provision(t.Context(), mq.Needs{User: user, Publish: []string{topic}}))
 
 	c := l.open(t, user)
 	live := subscribe(t, c, topic, "live", nil, mq.WithBroadcast())
@@ -102,19 +98,13 @@ func (l lockedDown) works(t *testing.T) {
 	live.await(t, "bad")
 	got := subscribe(t, c, topic, "g", nil)
 	delaysAreKept(t, c, topic, got, 300*time.Millisecond)
-
-	cfg := testConfig(t, l.url)
-	cfg.Username, cfg.Password = user, driver.NewSecret(appPassword)
-	shop, offered := joinProducers(t, openDriver(t, cfg), "shop")
-	must(t, prepare(t, shop, topic, "committed").Commit(t.Context()))
-	got.await(t, "committed")
-	prepare(t, shop, topic, "undecided")
-	eventually(t, "the broker asks about the half", func() bool { return offered.count("undecided") > 0 })
+	transactionsResolve(t, c, topic, "shop", got)
+	if stats, err := c.Stats(t.Context(), topic, "g"); err != nil || len(stats) != 1 {
+		t.Errorf("Stats gave %+v, %v", stats, err)
+	}
 
 	// Provisioning fixes where a group starts, which its user could not work out.
-	late := subscription(topic, "late")
-	late.User = user
-	must(t, l.admin.Provision(t.Context(), late))
+	must(t, admin.Provision(t.Context(), mq.Needs{User: user, Subscribe: []mq.SubscriptionNeeds{{Topic: topic, Group: "late"}}}))
 	publish(t, c, topic, text("new"))
 	joined := subscribe(t, c, topic, "late", nil)
 	if joined.await(t, "new"); joined.distinct() != 1 {
@@ -154,7 +144,7 @@ func (l lockedDown) namesWhatIsMissing(t *testing.T) {
 }
 
 func (l lockedDown) createByHand(t *testing.T, user string, plan []driver.Resource) {
-	s, grants := l.session(t), map[string][]string{}
+	s, grants := firstSession(t, l.admin), map[string][]string{}
 	for _, r := range plan {
 		switch r.Kind {
 		case "topic":

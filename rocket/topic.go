@@ -113,12 +113,18 @@ func (t *topic) find(ctx context.Context) (*route, error) {
 	return t.lookUp(ctx)
 }
 
+// saysDeleted reports whether err means that a topic has gone. The proxy says the
+// same while the topic's broker is down.
+func (c *conn) saysDeleted(err error) bool {
+	return !c.proxied && remoting.Refused(err, remoting.NoSuchTopic)
+}
+
 // heed learns what it can about the topic from the failure of a request.
 func (t *topic) heed(err error) {
 	if _, mismatch := expectedType(err); mismatch {
 		t.finding.Store(nil)
 	}
-	if remoting.Refused(err, remoting.NoSuchTopic) {
+	if t.client.saysDeleted(err) {
 		t.route.Store(nil)
 	}
 	t.current(doubtedRouteLife)

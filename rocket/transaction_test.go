@@ -76,8 +76,7 @@ func TestHalfMessages(t *testing.T) {
 	const topic = "pay.ments"
 	c, client := openDriver(t, testConfig(t, url)), open(t, url)
 	got := subscribe(t, client, topic, "g", nil)
-	s, err := c.knownBrokers()[0].session(t.Context())
-	must(t, err)
+	s := firstSession(t, c)
 	stranded := func() int64 {
 		n, err := s.bound(t.Context(), remoting.GetMaxOffset, queueID{strandedTopic, 0}, "")
 		must(t, err)

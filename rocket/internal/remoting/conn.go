@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
 )
 
 const (
@@ -17,6 +18,8 @@ const (
 	// keptBuffer is the largest write buffer that outlives its use.
 	keptBuffer = 4 << 20
 )
+
+var busyPause = backoff.Policy{First: 20 * time.Millisecond, Max: 500 * time.Millisecond}
 
 // ErrNotSent means that a request never left this process.
 var ErrNotSent = errors.New("not sent")
@@ -102,8 +105,20 @@ func (c *Conn) Go(req *Request, done func(*Command, error)) error {
 	return nil
 }
 
-// Call sends req and waits. A reply other than [OK] comes with a [*Refusal].
+// Call sends req and waits. A reply other than [OK] comes with a [*Refusal]. A
+// server sheds load by refusing requests unseen, so [SystemBusy] is asked again
+// until the timeout.
 func (c *Conn) Call(ctx context.Context, req *Request) (*Command, error) {
+	began := time.Now()
+	for try := 1; ; try++ {
+		reply, err := c.callOnce(ctx, req)
+		if !Refused(err, SystemBusy) || time.Since(began) >= c.options.Timeout || backoff.Sleep(ctx, busyPause.After(try)) != nil {
+			return reply, err
+		}
+	}
+}
+
+func (c *Conn) callOnce(ctx context.Context, req *Request) (*Command, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrNotSent, err)
 	}
