@@ -3,6 +3,7 @@ package nsq_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -27,20 +28,21 @@ func TestDelays(t *testing.T) {
 		"OutlastARestartWithNoMemoryQueue":             delaysOutlastARestart(0),
 		"OutlastARestartWithATinyMemoryQueue":          delaysOutlastARestart(5),
 		"ADelayRunsWhileTheTopicHasNoGroup":            aDelayRunsWhileTheTopicHasNoGroup,
-		"MessagesInTheirLastSecondsLeaveRoomForOthers": messagesInTheirLastSecondsLeaveRoomForOthers,
+		"MessagesInTheirLastSecondsLeaveRoomForOthers": lastSecondsLeaveRoom(100, 300, 0),
+		"LargeOnesLeaveRoomToo":                        lastSecondsLeaveRoom(2500, 40, 512<<10),
 	} {
 		running.Go(func() { t.Run(name, test) })
 	}
 	running.Wait()
 }
 
-func publishAt(t *testing.T, client *mq.Client, topic string, due time.Time, count int) {
+func publishAt(t *testing.T, client *mq.Client, due time.Time, count int) {
 	t.Helper()
 	messages := make([]mq.Message, count)
 	for i := range messages {
 		messages[i].DeliverAt = due
 	}
-	_, err := client.PublishBatch(t.Context(), topic, messages)
+	_, err := client.PublishBatch(t.Context(), "t", messages)
 	must(t, err)
 }
 
@@ -68,7 +70,7 @@ func shortDelaysOnANewChannelAreOnTime(t *testing.T) {
 	}))
 	must(t, err)
 	due := time.Now().Add(200 * time.Millisecond)
-	publishAt(t, client, "t", due, 1)
+	publishAt(t, client, due, 1)
 	first, second := next(t, got), next(t, got)
 	if first.at.Before(due) || second.at.Sub(first.at) < 200*time.Millisecond || second.at.Sub(due) > slack {
 		t.Errorf("handled %v and %v after it was first due", first.at.Sub(due), second.at.Sub(due))
@@ -79,10 +81,10 @@ func aLongDelayWaitsInNSQD(t *testing.T) {
 	n := testbroker.StartNSQD(t)
 	client, count := open(t, n.URL), counter(t, n)
 	must(t, client.EnsureGroup(t.Context(), "t", "g"))
-	publishAt(t, client, "t", time.Now().AddDate(0, 6, 0), 3)
+	publishAt(t, client, time.Now().AddDate(0, 6, 0), 3)
 	eventually(t, "DPUB has deferred them", func() bool { return count("t", "g").Delayed == 3 })
 
-	publishAt(t, open(t, n.URL), "t", time.Now().AddDate(0, 6, 0), 2) // it knows of no channel
+	publishAt(t, open(t, n.URL), time.Now().AddDate(0, 6, 0), 2) // it knows of no channel
 	subscribe(t, client, "t", "g")
 	eventually(t, "REQ has deferred the rest", func() bool { return count("t", "g").Delayed == 5 })
 }
@@ -94,7 +96,7 @@ func aDelayOutlastsMaxReqTimeout(t *testing.T) {
 	}).URL, wire.option())
 	got := subscribe(t, client, "t", "g")
 	due := time.Now().Add(9 * time.Second) // more hops than a poison message has deliveries
-	publishAt(t, client, "t", due, 3)
+	publishAt(t, client, due, 3)
 	got.expectAt(t, due, 3)
 	if wire.count("DPUB t 10\n") == 0 || wire.count("REQ ") == 0 {
 		t.Errorf("%d DPUB at the cap, %d REQ", wire.count("DPUB t 10\n"), wire.count("REQ "))
@@ -107,7 +109,7 @@ func delaysOutlastARestart(size int64) func(*testing.T) {
 		client, count := open(t, n.URL), counter(t, n)
 		got := subscribe(t, client, "t", "g")
 		due := time.Now().Add(11 * time.Second)
-		publishAt(t, client, "t", due, 200)
+		publishAt(t, client, due, 200)
 		eventually(t, "all are deferred", func() bool { return count("t", "g").Delayed == 200 })
 		must(t, n.Stop())
 		must(t, n.Start())
@@ -119,20 +121,23 @@ func delaysOutlastARestart(size int64) func(*testing.T) {
 func aDelayRunsWhileTheTopicHasNoGroup(t *testing.T) {
 	client := open(t, testbroker.StartNSQD(t).URL)
 	due := time.Now().Add(9 * time.Second)
-	publishAt(t, client, "t", due, 1)
+	publishAt(t, client, due, 1)
 	time.Sleep(time.Until(due))
 	subscribe(t, client, "t", "g").expectAt(t, due, 1)
 }
 
-func messagesInTheirLastSecondsLeaveRoomForOthers(t *testing.T) {
-	n := testbroker.StartNSQD(t, func(o *nsqd.Options) { o.MaxRdyCount = 100 })
-	client := open(t, n.URL)
-	got := subscribe(t, client, "t", "g")
-	due := time.Now().Add(5400 * time.Millisecond)
-	publishAt(t, client, "t", due, 300)
-	publish(t, client, "t", "now")
-	if m := next(t, got); string(m.Body) != "now" || m.at.After(due.Add(-time.Second)) {
-		t.Fatalf("first came %q, %v before the others were due", m.Body, due.Sub(m.at))
+func lastSecondsLeaveRoom(maxReady int64, count, size int) func(*testing.T) {
+	return func(t *testing.T) {
+		n := testbroker.StartNSQD(t, func(o *nsqd.Options) { o.MaxRdyCount = maxReady })
+		client := open(t, n.URL)
+		got := subscribe(t, client, "t", "g", mq.WithConcurrency(2))
+		due := time.Now().Add(5400 * time.Millisecond)
+		_, err := client.PublishBatch(t.Context(), "t", slices.Repeat([]mq.Message{{DeliverAt: due, Body: make([]byte, size)}}, count))
+		must(t, err)
+		publish(t, client, "t", "now")
+		if m := next(t, got); string(m.Body) != "now" || m.at.After(due.Add(-time.Second)) {
+			t.Fatalf("first came %.10q, %v before the others were due", m.Body, due.Sub(m.at))
+		}
+		got.expectAt(t, due, count)
 	}
-	got.expectAt(t, due, 300)
 }

@@ -193,6 +193,13 @@ func (w *tap) option() mq.Option {
 	})
 }
 
+func (w *tap) Write(b []byte) (int, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.written = append(w.written, b...)
+	return len(b), nil
+}
+
 func (w *tap) count(text string) int {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -205,8 +212,6 @@ type tapped struct {
 }
 
 func (c tapped) Write(b []byte) (int, error) {
-	c.tap.mu.Lock()
-	c.tap.written = append(c.tap.written, b...)
-	c.tap.mu.Unlock()
+	_, _ = c.tap.Write(b)
 	return c.Conn.Write(b)
 }

@@ -15,8 +15,13 @@ import (
 	"github.com/mq/mq/nsq/internal/wire"
 )
 
-// maxArrivals bounds a batch, so that handlers start while the rest is decoded.
-const maxArrivals = 256
+const (
+	// maxArrivals bounds a batch, so that handlers start while the rest is decoded.
+	maxArrivals = 256
+
+	// crowdBytes is a connection's part of the memory that mq has for early messages.
+	crowdBytes = 2 << 20
+)
 
 // reader is the goroutine that reads a source.
 type reader struct {
@@ -28,6 +33,7 @@ type reader struct {
 	stamps     []stamp // of each in batch
 	lastHungry time.Time
 	refused    int
+	skipped    int // for being older than the cutoff
 }
 
 // stamp is what nsqd put on a message.
@@ -118,7 +124,7 @@ func unpack(message *gonsq.Message, owned bool) driver.Delivery {
 }
 
 func (r *reader) deliver() {
-	now, kept := time.Now(), 0
+	now, kept, skipped := time.Now(), 0, r.skipped
 	r.mu.Lock()
 	for i := range r.batch {
 		if d := &r.batch[i]; !r.turnAway(d, &r.stamps[i], now) {
@@ -137,6 +143,10 @@ func (r *reader) deliver() {
 	}
 	r.mu.Unlock()
 
+	if skipped == 0 && r.skipped > 0 && driver.KindOf(r.queue.topic) == "" {
+		r.node.settings.Logger.Warn("mq: a broadcast subscriber skips older messages; if their topic has no group, nsqd no longer keeps them",
+			"topic", r.queue.topic, "from", r.node.String())
+	}
 	if kept > 0 {
 		r.inbox.Deliver(r.batch[:kept])
 	}
@@ -156,8 +166,9 @@ func (r *reader) turnAway(d *driver.Delivery, from *stamp, now time.Time) bool {
 		r.stragglers++
 		r.enqueue(gonsq.Requeue(from.id, 0))
 	case from.time < r.cutoff:
+		r.skipped++
 		r.queued = wire.AppendFinish(r.queued, &from.id)
-	case r.wouldCrowd(d.DueAt, now):
+	case r.wouldCrowd(d, now):
 		r.enqueue(gonsq.Requeue(from.id, r.node.brokerWait(d.DueAt.Sub(now), shortLead)))
 	default:
 		return false
@@ -166,11 +177,12 @@ func (r *reader) turnAway(d *driver.Delivery, from *stamp, now time.Time) bool {
 }
 
 // wouldCrowd reports whether a message that mq would hold for its last seconds
-// had better spend them in nsqd, since RDY has a cap and due messages need room.
-func (r *reader) wouldCrowd(due, now time.Time) bool {
-	if due.IsZero() || r.loans.count() < r.socket.Server.MaxReady/2 {
+// had better spend them in nsqd. RDY and mq's memory have caps, and due messages
+// need room. Those that are held already are taken to be of the same size.
+func (r *reader) wouldCrowd(d *driver.Delivery, now time.Time) bool {
+	if d.DueAt.IsZero() || r.loans.count() < min(r.socket.Server.MaxReady/2, crowdBytes/(len(d.Body)+1)) {
 		return false
 	}
-	wait := due.Sub(now)
-	return 2*shortLead < wait && wait <= delayMargin && due.Sub(r.joined) > unscanned
+	wait := d.DueAt.Sub(now)
+	return 2*shortLead < wait && wait <= delayMargin && d.DueAt.Sub(r.joined) > unscanned
 }

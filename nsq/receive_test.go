@@ -2,6 +2,7 @@ package nsq_test
 
 import (
 	"context"
+	"log/slog"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -65,33 +66,40 @@ func TestCloseHandsBackWhatWasSentAndKeepsWhatWasFinished(t *testing.T) {
 	}
 }
 
-func TestCloseHandsBackAMessageThatComesDuringCLS(t *testing.T) {
+func TestCloseHandsBackALastMessage(t *testing.T) {
 	t.Parallel()
 	const id = "0123456789abcdef"
-	var requeued atomic.Bool
-	conn := openDriver(t, startStandIn(t, func(s standIn, command string) bool {
-		switch verb, argument, _ := strings.Cut(command, " "); verb {
-		case "SUB":
-			s.reply("OK")
-			s.reply("OK")
-			s.reply("CLOSE_WAIT") // unrequested, so it must not count later
-			s.refuse("E_FIN_FAILED FIN " + id + " failed ID not in flight")
-			s.deliver("fedcba9876543210", "first")
-		case "CLS":
-			s.deliver(id, "last")
-			s.reply("CLOSE_WAIT")
-		case "REQ":
-			requeued.CompareAndSwap(false, argument == id+" 0")
-		case "TOUCH":
-			s.refuse("E_TOUCH_FAILED TOUCH " + argument + " failed ID not in flight")
-		}
-		return true
-	}))
-	r, in := receive(t, conn, mq.DeadLetterTopic("t", "g"), 10) // which takes one connection
-	next(t, in)
-	must(t, r.Close(t.Context()))
-	if !requeued.Load() || len(in) > 0 {
-		t.Errorf("requeued: %v; delivered: %d", requeued.Load(), len(in))
+	for name, comesBeforeReplyTo := range map[string]string{"during CLS": "CLS", "after the grace": "TOUCH"} {
+		t.Run(name, func(t *testing.T) {
+			var sent, requeued atomic.Bool
+			conn := openDriver(t, startStandIn(t, func(s standIn, command string) bool {
+				verb, argument, _ := strings.Cut(command, " ")
+				if verb == comesBeforeReplyTo && !sent.Swap(true) {
+					s.deliver(id, "last")
+				}
+				switch verb {
+				case "SUB":
+					s.reply("OK")
+					s.reply("OK")
+					s.reply("CLOSE_WAIT") // unrequested, so it must not count later
+					s.refuse("E_FIN_FAILED FIN " + id + " failed ID not in flight")
+					s.deliver("fedcba9876543210", "first")
+				case "CLS":
+					s.reply("CLOSE_WAIT")
+				case "REQ":
+					requeued.CompareAndSwap(false, argument == id+" 0")
+				case "TOUCH":
+					s.refuse("E_TOUCH_FAILED TOUCH " + argument + " failed ID not in flight")
+				}
+				return true
+			}))
+			r, in := receive(t, conn, mq.DeadLetterTopic("t", "g"), 10) // which takes one connection
+			next(t, in)
+			must(t, r.Close(t.Context()))
+			if !requeued.Load() || len(in) > 0 {
+				t.Errorf("requeued: %v; delivered: %d", requeued.Load(), len(in))
+			}
+		})
 	}
 }
 
@@ -113,13 +121,17 @@ func TestAStaleReceiptSettlesNothing(t *testing.T) {
 func TestBroadcastSkipsTheBacklogAndLeavesNoChannel(t *testing.T) {
 	t.Parallel()
 	n := testbroker.StartNSQD(t)
-	client := open(t, n.URL)
+	var log tap
+	client := open(t, n.URL, mq.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
 	publish(t, client, "t", numbered("old", 500)...)
 	got := make(arrivals, 1000)
 	sub, err := client.Subscribe(t.Context(), "t", "g", got, mq.WithBroadcast())
 	must(t, err)
 	publish(t, client, "t", "new")
 	got.expect(t, "new")
+	if warnings := log.count("skips older messages"); warnings != 1 {
+		t.Errorf("%d warnings of the backlog; want one", warnings)
+	}
 
 	groups, err := openDriver(t, n.Addr, "nsqd_http="+n.HTTPAddr).(driver.Inspector).Groups(t.Context(), "t")
 	if err != nil || len(groups) > 0 {

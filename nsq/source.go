@@ -182,6 +182,12 @@ func (s *source) leave(ctx context.Context) error {
 	if time.Since(s.lastArrival) < time.Second {
 		grace = 50 * time.Millisecond
 	}
+	// It may be on its way still when the grace ends. A fence waits for that, but
+	// puts a line in nsqd's log, which an unused connection is not worth.
+	fenced := 0
+	if !s.lastArrival.IsZero() {
+		fenced = -1
+	}
 	s.mu.Unlock()
 
 	if err := s.call(ctx, gonsq.StartClose()); err != nil {
@@ -191,7 +197,7 @@ func (s *source) leave(ctx context.Context) error {
 	case <-time.After(grace):
 	case <-ctx.Done():
 	}
-	for fenced := 0; ; {
+	for {
 		s.mu.Lock()
 		stragglers := s.stragglers
 		s.mu.Unlock()

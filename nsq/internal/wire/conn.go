@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"net"
 	"os"
@@ -78,19 +79,7 @@ func (c *Conn) logIn(ctx context.Context, address string) error {
 		return err
 	}
 	if c.login.TLS != nil {
-		if !c.Server.TLS {
-			return fmt.Errorf("%w: this nsqd offers no TLS", driver.ErrUnsupported)
-		}
-		secure, err := c.login.Handshake(ctx, c.socket, address)
-		if err != nil {
-			return err
-		}
-		c.stream = secure
-		if _, err := c.Call(ctx, nil); err != nil {
-			// In TLS 1.3 this is where a server turns down a client's certificate.
-			if alert, ok := errors.AsType[*net.OpError](err); ok && alert.Op == "remote error" {
-				return fmt.Errorf("%w: %w", driver.ErrDenied, alert)
-			}
+		if err := c.startTLS(ctx, address); err != nil {
 			return err
 		}
 	}
@@ -98,6 +87,37 @@ func (c *Conn) logIn(ctx context.Context, address string) error {
 		return c.authenticate(ctx)
 	}
 	return nil
+}
+
+func (c *Conn) startTLS(ctx context.Context, address string) error {
+	switch {
+	case !c.Server.TLS:
+		return fmt.Errorf("%w: this nsqd offers no TLS", driver.ErrUnsupported)
+	case c.in.Buffered() > 0: // it would later be read as if TLS had vouched for it
+		return fmt.Errorf("%w: plaintext came where TLS was to start", ErrProtocol)
+	}
+	secure, err := c.login.Handshake(ctx, c.socket, address)
+	if err != nil {
+		if isOutage(err) {
+			return fmt.Errorf("%w: %w", driver.ErrUnavailable, err)
+		}
+		return err
+	}
+	c.stream = secure
+	_, err = c.Call(ctx, nil)
+	// In TLS 1.3 this is where a server turns down a client's certificate.
+	if alert, ok := errors.AsType[*net.OpError](err); ok && alert.Op == "remote error" {
+		return fmt.Errorf("%w: %w", driver.ErrDenied, alert)
+	}
+	return err
+}
+
+// isOutage tells a handshake that was cut short from one that either side refused.
+func isOutage(err error) bool {
+	if network, ok := errors.AsType[*net.OpError](err); ok {
+		return network.Op == "read" || network.Op == "write"
+	}
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, context.DeadlineExceeded)
 }
 
 func (c *Conn) identify(ctx context.Context) error {
