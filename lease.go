@@ -3,6 +3,7 @@ package mq
 import (
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -24,6 +25,7 @@ type lease struct {
 	lane                       *lane
 	owed                       bool // it must run although its source is leaving
 	tried                      bool // it has had an attempt here
+	waited                     bool // it has been held
 	suspect                    bool // it has been redelivered often
 	setbacks                   int  // failures to copy or to read it
 
@@ -41,7 +43,10 @@ type hold struct {
 	extra bool
 }
 
-func (l *lease) begin(se *session, d *driver.Delivery, now time.Time) {
+var spareLeases = sync.Pool{New: func() any { return new(lease) }}
+
+func newLease(se *session, d *driver.Delivery, now time.Time) *lease {
+	l, _ := spareLeases.Get().(*lease)
 	l.Delivery, l.session, l.received = *d, se, now
 	l.body, l.spareBody = bufpool.Clone(d.Body), d.Body
 	l.Body = l.body.Bytes
@@ -52,6 +57,14 @@ func (l *lease) begin(se *session, d *driver.Delivery, now time.Time) {
 	if l.Timestamp.IsZero() {
 		l.Timestamp = now
 	}
+	return l
+}
+
+// recycle is for a lease that has ended without ever being held or copied, so
+// that no timer or callback can still refer to it.
+func (l *lease) recycle() {
+	*l = lease{}
+	spareLeases.Put(l)
 }
 
 func (l *lease) dropBody() {
@@ -65,6 +78,7 @@ func (l *lease) unstarted() bool { return l.attempt == nil && l.copy == nil }
 
 // holdUntil calls then, with the mutex held, unless l ends first. A zero time is never.
 func (s *subscription) holdUntil(l *lease, until time.Time, extra bool, then func()) {
+	l.waited = true
 	h := &hold{extra: extra && s.hasExtraRoom()}
 	if l.hold = h; h.extra {
 		s.widen(1, len(l.Body))

@@ -52,9 +52,9 @@ type deferral struct {
 // Deliver implements driver.Inbox.
 func (se *session) Deliver(batch []driver.Delivery) {
 	s, now := se.sub, time.Now()
-	leases := make([]lease, len(batch))
+	leases := make([]*lease, 0, 32) // on the stack
 	for i := range batch {
-		leases[i].begin(se, &batch[i], now)
+		leases = append(leases, newLease(se, &batch[i], now))
 	}
 
 	s.mu.Lock()
@@ -62,8 +62,7 @@ func (se *session) Deliver(batch []driver.Delivery) {
 	if se.failure != nil || se.over {
 		return // closing the receiver hands them back
 	}
-	for i := range leases {
-		l := &leases[i]
+	for _, l := range leases {
 		se.arrivals++
 		l.arrival = se.arrivals
 		se.leases.Push(&l.inSession, l)

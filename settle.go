@@ -68,7 +68,9 @@ func (s *subscription) settle(l *lease, r Response) {
 	}
 	switch r.Action {
 	case ActionFinish:
-		s.ack(l)
+		if s.ack(l); !l.waited {
+			l.recycle()
+		}
 	case ActionReject:
 		s.bury(l, r.Err, r.Delay)
 	case actionKeep:

@@ -1,11 +1,11 @@
 package mem
 
 import (
-	"bytes"
 	"maps"
 	"sync"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/bufpool"
 )
 
 // broker is a set of topics. Its one mutex guards everything in them.
@@ -17,16 +17,33 @@ type broker struct {
 type topic struct {
 	groups  map[string]*queue
 	queues  []*queue // of groups and of private receivers
-	backlog []*driver.Message
+	backlog []*record
 }
 
-// newRecord makes the copy that all of a topic's queues share.
-func newRecord(m *driver.Message) *driver.Message {
-	record := *m
-	record.Body, record.Headers = bytes.Clone(m.Body), maps.Clone(m.Headers)
+// record is the copy of a message that all of a topic's queues share.
+type record struct {
+	driver.Message
+	body   *bufpool.Copy
+	queues int // that have yet to acknowledge it
+}
+
+var spareRecords = sync.Pool{New: func() any { return new(record) }}
+
+func newRecord(m *driver.Message) *record {
+	r, _ := spareRecords.Get().(*record)
+	r.Message, r.body = *m, bufpool.Clone(m.Body)
+	r.Body, r.Headers = r.body.Bytes, maps.Clone(m.Headers)
 	// As on a real broker, times are the wall clock's.
-	record.Timestamp, record.DueAt = m.Timestamp.Round(0), m.DueAt.Round(0)
-	return &record
+	r.Timestamp, r.DueAt = m.Timestamp.Round(0), m.DueAt.Round(0)
+	return r
+}
+
+func (r *record) acknowledge() {
+	if r.queues--; r.queues == 0 {
+		r.body.Free()
+		*r = record{}
+		spareRecords.Put(r)
+	}
 }
 
 func (b *broker) topic(name string) *topic {
@@ -38,19 +55,19 @@ func (b *broker) topic(name string) *topic {
 	return t
 }
 
-func (b *broker) store(to driver.Address, record *driver.Message) {
+func (b *broker) store(to driver.Address, r *record) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	t := b.topic(to.Topic)
 	if to.Group != "" {
-		t.group(to.Group).add(record)
+		t.group(to.Group).add(r)
 		return
 	}
 	if len(t.queues) == 0 {
-		t.backlog = append(t.backlog, record)
+		t.backlog = append(t.backlog, r)
 	}
 	for _, q := range t.queues {
-		q.add(record)
+		q.add(r)
 	}
 }
 
@@ -59,8 +76,8 @@ func (t *topic) group(name string) *queue {
 	if q == nil {
 		q = t.private()
 		t.groups[name] = q
-		for _, record := range t.backlog {
-			q.add(record)
+		for _, r := range t.backlog {
+			q.add(r)
 		}
 		t.backlog = nil
 	}

@@ -33,7 +33,10 @@ func (m *member) Ack(receipts []driver.Receipt) {
 	m.conn.mu.Lock()
 	defer m.conn.mu.Unlock()
 	for _, r := range receipts {
-		delete(m.lent, r.Tag)
+		if e, lent := m.lent[r.Tag]; lent {
+			delete(m.lent, r.Tag)
+			e.acknowledge()
+		}
 	}
 	m.queue.dispatch()
 }

@@ -27,14 +27,15 @@ type queue struct {
 }
 
 type entry struct {
-	*driver.Message
+	*record
 	sequence     uint64
 	redeliveries int
 }
 
-func (q *queue) add(record *driver.Message) {
+func (q *queue) add(r *record) {
+	r.queues++
 	q.sequence++
-	if e := (entry{Message: record, sequence: q.sequence}); record.DueAt.IsZero() {
+	if e := (entry{record: r, sequence: q.sequence}); r.DueAt.IsZero() {
 		q.ready.PushBack(e)
 	} else {
 		heap.Push(&q.delayed, e)
@@ -65,7 +66,7 @@ func (q *queue) lend(m *member, count int) {
 		e := q.ready.PopFront()
 		m.lastTag++
 		m.lent[m.lastTag] = e
-		d := driver.Delivery{Message: *e.Message, Receipt: driver.Receipt{Source: m.source, Tag: m.lastTag}, Redeliveries: e.redeliveries}
+		d := driver.Delivery{Message: e.Message, Receipt: driver.Receipt{Source: m.source, Tag: m.lastTag}, Redeliveries: e.redeliveries}
 		d.Body = bytes.Clone(d.Body)
 		q.batch = append(q.batch, d)
 	}
