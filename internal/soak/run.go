@@ -81,6 +81,7 @@ func (r *run) execute(ctx context.Context) error {
 			log.Printf("%s: %d faults and %d confirmed messages so far", r.name, done, r.ledger.confirmedSoFar())
 			_ = backoff.Sleep(ctx, r.calm)
 		}
+		r.awaitConfirms(ctx, r.messages/r.faults*done) // so that the faults fall among all the messages
 		if done == r.faults/2 {
 			r.halfwayPeak = r.peakMemory()
 		}
@@ -93,8 +94,7 @@ func (r *run) execute(ctx context.Context) error {
 		}
 		_ = backoff.Sleep(ctx, time.Duration(r.random.IntN(1000))*time.Millisecond)
 	}
-	for r.ledger.confirmedSoFar() < r.messages && backoff.Sleep(ctx, 100*time.Millisecond) == nil {
-	}
+	r.awaitConfirms(ctx, r.messages)
 	stopFeeding()
 
 	r.drain(ctx)
@@ -103,6 +103,11 @@ func (r *run) execute(ctx context.Context) error {
 		errs = append(errs, r.workers[i].Load().stop())
 	}
 	return errors.Join(append(errs, r.judge(time.Since(began), peak))...)
+}
+
+func (r *run) awaitConfirms(ctx context.Context, count int) {
+	for r.ledger.confirmedSoFar() < count && backoff.Sleep(ctx, 20*time.Millisecond) == nil {
+	}
 }
 
 func (r *run) replace(ctx context.Context, i int) error {
