@@ -134,7 +134,8 @@ func checkRoundTrip(t *testing.T, m driver.Message) {
 
 func TestEveryFieldComesBack(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	pieces := append(slices.Sorted(maps.Keys(brokerProperties))[:20], "", " ", "\x00", "\x01", "\x02", "\xff", "é", "a", ",", propertyMeta, propertyPacked, propertyHalf)
+	pieces := []string{"", " ", "\x00", "\x01", "\x02", "\xff", "é", "a", ",", propertyMeta, propertyPacked, propertyHalf}
+	pieces = append(pieces, slices.Sorted(maps.Keys(brokerProperties))[:20]...)
 	word := func() (w string) {
 		for range random.IntN(3) {
 			w += pieces[random.IntN(len(pieces))]

@@ -32,7 +32,7 @@ func fake(t *testing.T, answers map[remoting.Code]answer) (url string) {
 	}
 	var serving sync.WaitGroup
 	serve := func(socket net.Conn) {
-		defer socket.Close()
+		defer func() { _ = socket.Close() }()
 		for {
 			request, err := remoting.ReadCommand(socket)
 			if err != nil {
@@ -142,7 +142,7 @@ func TestSilentServerIsGivenUp(t *testing.T) {
 	cfg := testConfig(t, fake(t, map[remoting.Code]answer{remoting.Unregister: raw("")}))
 	s, err := remoting.Dial(t.Context(), &cfg, cfg.Hosts[0], remoting.Options{Timeout: time.Hour, Probe: hello, Heartbeat: 10 * time.Millisecond})
 	must(t, err)
-	defer s.Close()
+	defer func() { _ = s.Close() }()
 	eventually(t, "the connection breaks", s.Broken)
 }
 

@@ -62,7 +62,7 @@ func (o operated) provide(ctx context.Context, usage driver.Usage) {
 		return
 	}
 	if admin, err := Driver.Open(ctx, o.admin); err == nil {
-		defer admin.Close()
+		defer func() { _ = admin.Close() }()
 		if admin.(driver.Provisioner).Provision(ctx, usage) == nil {
 			made.Store(key, true)
 		}

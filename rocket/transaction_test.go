@@ -15,6 +15,8 @@ import (
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
+const halvesTopic = "pay.ments"
+
 // offers records the halves that a driver hands to mq.
 type offers struct {
 	mu  sync.Mutex
@@ -54,16 +56,16 @@ func joinProducers(t *testing.T, c *conn, group string) (driver.Producers, *offe
 	return p, o
 }
 
-func halfMessage(topic, body string) *driver.Outgoing {
-	return &driver.Outgoing{To: driver.Address{Topic: topic}, Message: driver.Message{
+func halfMessage(body string) *driver.Outgoing {
+	return &driver.Outgoing{To: driver.Address{Topic: halvesTopic}, Message: driver.Message{
 		ID: "the same ID", Key: "k", Headers: map[string]string{"PGROUP": "mine", "plain": "v"},
 		Body: []byte(body), Timestamp: time.UnixMilli(1_700_000_000_000),
 	}}
 }
 
-func prepare(t *testing.T, p driver.Producers, topic, body string) driver.Half {
+func prepare(t *testing.T, p driver.Producers, body string) driver.Half {
 	t.Helper()
-	h, err := p.Prepare(t.Context(), halfMessage(topic, body))
+	h, err := p.Prepare(t.Context(), halfMessage(body))
 	must(t, err)
 	return h
 }
@@ -73,9 +75,8 @@ func TestHalfMessages(t *testing.T) {
 	url := testbroker.StartRocket(t, testbroker.RocketOptions{
 		Brokers: []testbroker.BrokerOptions{{Properties: []string{"transactionCheckMax=4"}}},
 	}).URL
-	const topic = "pay.ments"
 	c, client := openDriver(t, testConfig(t, url)), open(t, url)
-	got := subscribe(t, client, topic, "g", nil)
+	got := subscribe(t, client, halvesTopic, "g", nil)
 	s := firstSession(t, c)
 	stranded := func() int64 {
 		n, err := s.bound(t.Context(), remoting.GetMaxOffset, queueID{strandedTopic, 0}, "")
@@ -88,16 +89,16 @@ func TestHalfMessages(t *testing.T) {
 		must(t, p.Close(t.Context()))
 		want := stranded() + int64(len(bodies))
 		for _, body := range bodies {
-			last = prepare(t, p, topic, body)
+			last = prepare(t, p, body)
 		}
 		eventually(t, "the broker gives up", func() bool { return stranded() >= want })
 		return last
 	}
 
 	live, asked := joinProducers(t, c, "live")
-	late := prepare(t, live, topic, "undecided")
-	prepare(t, live, topic, "flaky check")
-	must(t, prepare(t, live, topic, "rolled back").Rollback(t.Context()))
+	late := prepare(t, live, "undecided")
+	prepare(t, live, "flaky check")
+	must(t, prepare(t, live, "rolled back").Rollback(t.Context()))
 	lost := []string{"flaky sweep"}
 	for i := range 2 * pullCount {
 		lost = append(lost, fmt.Sprint("lost", i))
@@ -111,7 +112,7 @@ func TestHalfMessages(t *testing.T) {
 	if n := stranded(); asked.count("undecided") != 1 || asked.count("flaky check") != 2 || n != int64(len(lost))+2 {
 		t.Fatalf("offered %+v, with %d stranded", asked.got, n)
 	}
-	if half, want := asked.of("undecided")[0], halfMessage(topic, "undecided"); !reflect.DeepEqual(&half, want) {
+	if half, want := asked.of("undecided")[0], halfMessage("undecided"); !reflect.DeepEqual(&half, want) {
 		t.Errorf("offered %+v, want %+v", half, want)
 	}
 	must(t, late.Commit(t.Context()))
