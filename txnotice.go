@@ -53,7 +53,11 @@ func (l *ledger) start(ctx context.Context) (err error) {
 	open, l.stop = context.WithCancel(t.life)
 	l.ended = make(chan struct{})
 	go l.announceUntil(open)
-	return l.broadcast(ctx, notice{Hello: true})
+	// The queue of a member that has just died may refuse it; the others have it then.
+	if err := l.broadcast(ctx, notice{Hello: true}); !errors.Is(err, ErrRejected) {
+		return err
+	}
+	return nil
 }
 
 func (l *ledger) handleNotice(_ context.Context, d *Delivery) error {
