@@ -86,7 +86,7 @@ func allot(topics [][]queueID, broker string, members map[int64]identity, self i
 // enrol makes a new session a member of the group.
 func (m *member) enrol(ctx context.Context) error {
 	r := m.receiver
-	m.self, m.beaten = identity{receiver: r.id, session: newID()}, time.Time{}
+	m.self, m.beaten, m.locked = identity{receiver: r.id, session: newID()}, time.Time{}, map[queueID]bool{}
 	for began := time.Now(); ; {
 		_, _, err := m.muster(ctx)
 		if err == nil {
@@ -249,6 +249,15 @@ func (m *member) claim(ctx context.Context, wanted []queueID) (refused []queueID
 	for _, q := range m.served() {
 		asked = append(asked, q.queueID)
 	}
+	// A queue that was given up, or asked for in vain, may still be locked in this name.
+	stray := slices.DeleteFunc(slices.Collect(maps.Keys(m.locked)), func(id queueID) bool { return slices.Contains(asked, id) })
+	if err := m.control.unlock(ctx, r.members, m.self.session, stray...); err != nil {
+		return nil, err
+	}
+	clear(m.locked)
+	for _, id := range asked {
+		m.locked[id] = true
+	}
 	began := time.Now()
 	held, err := m.control.lock(ctx, r.members, m.self.session, asked...)
 	if err != nil {
@@ -274,14 +283,10 @@ func (m *member) claim(ctx context.Context, wanted []queueID) (refused []queueID
 			refused = append(refused, id)
 		}
 	}
-	err = m.start(taken, func(id queueID) (int64, error) {
+	return refused, m.start(taken, func(id queueID) (int64, error) {
 		if err := m.control.storeOffset(ctx, queueID{id.topic, ownerSlots + id.index}, r.name, m.self.session); err != nil {
 			return 0, err
 		}
 		return m.resumeAt(ctx, id)
 	})
-	if err != nil {
-		err = errors.Join(err, m.control.unlock(ctx, r.members, m.self.session, m.unserved(taken)...))
-	}
-	return refused, err
 }

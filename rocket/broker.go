@@ -19,6 +19,9 @@ const (
 	// brokerGrace is how long the other brokers are waited for once one has answered.
 	brokerGrace = 2 * time.Second
 
+	// addressLife is how long a working address is used after the name servers last gave it.
+	addressLife = time.Minute
+
 	// maxSends bounds the sends under way to a broker. It refuses those that have
 	// queued for 200 ms, whoever made them, so a flood would fail others too.
 	maxSends = 64
@@ -36,12 +39,13 @@ type broker struct {
 	client *conn
 	name   string
 	addr   atomic.Pointer[string]
+	listed time.Time // when addr last was, under the client's mutex
 	link   *redial.Link[*session]
 
 	// sending has an item for each send that awaits its reply.
 	sending chan struct{}
 
-	// down is set from a failure until a dial succeeds.
+	// down is set from a failure until the broker has answered again.
 	down    atomic.Bool
 	probing atomic.Bool
 }
@@ -56,20 +60,47 @@ type session struct {
 // Broken makes the link follow a broker whose master has changed.
 func (s *session) Broken() bool { return s.Conn.Broken() || s.Addr != *s.broker.addr.Load() }
 
-// brokerAt returns the named broker, whose master is now at addr.
-func (c *conn) brokerAt(name, addr string) (*broker, error) {
+// brokerAt returns a broker, given each name server's listing of it, or nil if
+// none of them names a master.
+//
+// Moving to another address costs duplicates, and servers may name one broker
+// differently, as each proxy names itself. So the address in use stays until it
+// fails, is listed as a replica, or has long been listed by nobody.
+func (c *conn) brokerAt(name string, listings []brokerData) (*broker, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.life.Err() != nil {
 		return nil, errClosed
 	}
+	var masters []string
+	for _, listing := range listings {
+		if addr := listing.BrokerAddrs[masterID]; addr != "" {
+			masters = append(masters, addr)
+		}
+	}
+	if len(masters) == 0 {
+		return nil, nil
+	}
 	b := c.brokers[name]
 	if b == nil {
 		b = &broker{client: c, name: name, sending: make(chan struct{}, maxSends)}
 		b.link = redial.New(b.logIn)
+		b.addr.Store(&masters[0])
 		c.brokers[name] = b
 	}
-	b.addr.Store(&addr)
+	current := *b.addr.Load()
+	if slices.Contains(masters, current) || c.proxied {
+		b.listed = time.Now()
+	}
+	demoted := !slices.Contains(masters, current) && slices.ContainsFunc(listings, func(listing brokerData) bool {
+		return slices.Contains(slices.Collect(maps.Values(listing.BrokerAddrs)), current)
+	})
+	other := slices.IndexFunc(masters, func(addr string) bool { return addr != current })
+	if other >= 0 && (demoted || b.down.Load() || time.Since(b.listed) > addressLife) {
+		b.addr.Store(&masters[other])
+		b.listed = time.Now()
+		b.down.Store(false)
+	}
 	return b, nil
 }
 
@@ -143,6 +174,9 @@ func (b *broker) dial(ctx context.Context, onRequest func(*remoting.Command)) (*
 		Probe: hello, Heartbeat: c.cfg.Heartbeat, OnRequest: onRequest,
 	})
 	if err != nil {
+		if ctx.Err() == nil {
+			b.down.Store(true)
+		}
 		return nil, explain(err, "connecting to broker "+b.name)
 	}
 	return &session{Conn: conn, broker: b}, nil

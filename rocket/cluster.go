@@ -23,12 +23,13 @@ const (
 	// it. Until then keys hash as before, and their messages wait for it.
 	patience = time.Hour
 
+	masterID            = "0"
 	permRead, permWrite = 4, 2
 	// maxListedQueues guards against a route that would have us allocate without end.
 	maxListedQueues = 1 << 13
 )
 
-// brokerData is how a name server lists a broker. Its master has the ID 0.
+// brokerData is how a name server lists a broker.
 type brokerData struct {
 	Cluster, BrokerName string
 	BrokerAddrs         map[string]string
@@ -129,20 +130,23 @@ func (c *conn) listBrokers(ctx context.Context) (brokers []*broker, clusters []s
 	if err != nil {
 		return nil, nil, explain(err, doing)
 	}
-	masters := map[string]brokerData{}
+	masters := map[string][]brokerData{}
 	for _, body := range bodies {
 		info, err := decodeJSON[struct{ BrokerAddrTable map[string]brokerData }](body)
 		if err != nil {
 			return nil, nil, explain(err, doing)
 		}
-		maps.DeleteFunc(info.BrokerAddrTable, func(_ string, data brokerData) bool { return data.BrokerAddrs["0"] == "" })
-		maps.Copy(masters, info.BrokerAddrTable)
+		for name, listing := range info.BrokerAddrTable {
+			if listing.BrokerAddrs[masterID] != "" {
+				masters[name] = append(masters[name], listing)
+			}
+		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(masters)) {
-		data := masters[name]
-		clusters = append(clusters, data.Cluster)
-		if c.cluster == "" || c.cluster == data.Cluster {
-			b, err := c.brokerAt(name, data.BrokerAddrs["0"])
+		cluster := masters[name][0].Cluster
+		clusters = append(clusters, cluster)
+		if c.cluster == "" || c.cluster == cluster {
+			b, err := c.brokerAt(name, masters[name])
 			if err != nil {
 				return nil, nil, err
 			}
@@ -169,17 +173,25 @@ func (c *conn) listShares(ctx context.Context, topic string) (map[string]share, 
 	if err != nil {
 		return nil, explain(err, doing)
 	}
-	shares := map[string]share{}
-	// Where they differ, as proxies do in naming themselves, the first one wins.
-	for _, body := range slices.Backward(bodies) {
-		if err := c.readShares(body, shares); err != nil {
+	shares, listings := map[string]share{}, map[string][]brokerData{}
+	for _, body := range bodies {
+		if err := readRoute(body, shares, listings); err != nil {
 			return nil, explain(err, doing)
+		}
+	}
+	for name, s := range shares {
+		if s.broker, err = c.brokerAt(name, listings[name]); err != nil {
+			return nil, err
+		}
+		if shares[name] = s; s.broker == nil {
+			delete(shares, name)
 		}
 	}
 	return shares, nil
 }
 
-func (c *conn) readShares(body []byte, shares map[string]share) error {
+// readRoute adds one name server's answer to those of the others.
+func readRoute(body []byte, shares map[string]share, listings map[string][]brokerData) error {
 	data, err := decodeJSON[struct {
 		BrokerDatas []brokerData
 		QueueDatas  []struct {
@@ -189,6 +201,9 @@ func (c *conn) readShares(body []byte, shares map[string]share) error {
 	}](body)
 	if err != nil {
 		return err
+	}
+	for _, listing := range data.BrokerDatas {
+		listings[listing.BrokerName] = append(listings[listing.BrokerName], listing)
 	}
 	for _, queues := range data.QueueDatas {
 		s := share{reads: queues.ReadQueueNums, writes: queues.WriteQueueNums, listed: time.Now()}
@@ -201,14 +216,9 @@ func (c *conn) readShares(body []byte, shares map[string]share) error {
 		if queues.Perm&permWrite == 0 {
 			s.writes = 0
 		}
-		i := slices.IndexFunc(data.BrokerDatas, func(b brokerData) bool { return b.BrokerName == queues.BrokerName })
-		if i < 0 || data.BrokerDatas[i].BrokerAddrs["0"] == "" {
-			continue
+		if _, known := shares[queues.BrokerName]; !known {
+			shares[queues.BrokerName] = s
 		}
-		if s.broker, err = c.brokerAt(queues.BrokerName, data.BrokerDatas[i].BrokerAddrs["0"]); err != nil {
-			return err
-		}
-		shares[queues.BrokerName] = s
 	}
 	return nil
 }

@@ -63,3 +63,26 @@ func TestLosingABrokerAndANameServer(t *testing.T) {
 	publish(t, c, topic, after...)
 	got.awaitAll(t, after)
 }
+
+func TestWhenABrokersAddressChanges(t *testing.T) {
+	c, err := newConn(testConfig(t, "rocketmq://localhost"))
+	must(t, err)
+	defer func() { must(t, c.Close()) }()
+	listing := func(master, replica string) brokerData {
+		return brokerData{BrokerAddrs: map[string]string{masterID: master, "1": replica}}
+	}
+	expect := func(want, after string, listings ...brokerData) *broker {
+		t.Helper()
+		b, err := c.brokerAt("b", listings)
+		if must(t, err); *b.addr.Load() != want {
+			t.Fatalf("the address is %s after %s, want %s", *b.addr.Load(), after, want)
+		}
+		return b
+	}
+	expect("a", "the first answers", listing("a", ""), listing("b", ""))
+	expect("a", "only the second server has answered", listing("b", "")).down.Store(true)
+	expect("b", "it has failed", listing("a", ""), listing("b", ""))
+	expect("b", "the servers still differ", listing("a", ""), listing("b", ""))
+	expect("c", "it has become a replica", listing("c", "b")).listed = time.Now().Add(-2 * addressLife)
+	expect("d", "nobody has listed it for long", listing("d", ""))
+}

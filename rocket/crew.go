@@ -127,11 +127,14 @@ func (w *crew) keep(hired context.Context, b *broker, first chan<- error) {
 		}
 	}
 	for err == nil || w.client.cfg.Reconnect(hired, fmt.Sprintf("broker %s for %s", b.name, w.what), err, p.join) == nil {
+		b.down.Store(false)
 		err = p.serve(w.life, hired.Done())
-		if hired.Err() != nil {
+		if w.hiring.Err() != nil {
 			w.mu.Lock()
-			defer w.mu.Unlock()
 			w.leaving = errors.Join(w.leaving, err)
+			w.mu.Unlock()
+		}
+		if hired.Err() != nil {
 			return
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"time"
 
@@ -89,18 +90,14 @@ func (m *member) giveUp(ctx context.Context, q *queue) error {
 	if err := m.store(ctx, q, floor); err != nil {
 		return err
 	}
-	// Once the unlock is on its way, the queue is another's whatever the reply.
 	r.mu.Lock()
+	defer r.mu.Unlock()
 	keep := !q.unwanted && q.rewinding && m.queues[q.queueID] == q
 	if q.forget(); keep {
 		m.newQueue(q.queueID, floor)
 	}
-	r.mu.Unlock()
-	if keep {
-		return nil
-	}
-	signal(m.changed) // it may have become this member's again
-	return m.control.unlock(ctx, r.members, m.self.session, q.queueID)
+	signal(m.changed) // to unlock it, or take it again
+	return nil
 }
 
 // leave gives up every queue and then the membership, which protects the locks.
@@ -109,7 +106,9 @@ func (m *member) leave(ctx context.Context) error {
 	queues := m.served()
 	r.mu.Lock()
 	for _, q := range queues {
-		q.unwanted = true
+		if q.unwanted = true; !r.closing { // the broker has left the route
+			r.inbox.Lost(q.source)
+		}
 		if q.stop(); m.private() {
 			q.forget()
 		}
@@ -119,6 +118,9 @@ func (m *member) leave(ctx context.Context) error {
 		return nil
 	}
 	if err := each(m.served(), func(_ int, q *queue) error { return m.giveUp(ctx, q) }); err != nil {
+		return err
+	}
+	if err := m.control.unlock(ctx, r.members, m.self.session, slices.Collect(maps.Keys(m.locked))...); err != nil {
 		return err
 	}
 	if m.idler != nil {

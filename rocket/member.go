@@ -53,7 +53,9 @@ type member struct {
 	idler *session
 	self  identity
 	// suspects are sessions that may hold locks, with when each was first missed.
-	suspects         map[int64]time.Time
+	suspects map[int64]time.Time
+	// locked has the queues whose locks this session may hold, whatever the replies said.
+	locked           map[queueID]bool
 	beaten, enquired time.Time
 	refusals         int
 	lapse            *time.Timer
@@ -259,7 +261,10 @@ func (m *member) listen(ctx context.Context) error {
 	r := m.receiver
 	return m.start(m.unserved(slices.Concat(m.listed()...)), func(id queueID) (int64, error) {
 		if id.index < m.atStart {
-			return m.control.bound(ctx, remoting.GetMaxOffset, id, r.name)
+			// Receive waits only so long for a slow broker.
+			if end, err := m.control.bound(ctx, remoting.GetMaxOffset, id, r.name); err != nil || time.Since(r.began) < brokerGrace {
+				return end, err
+			}
 		}
 		return m.control.offsetSince(ctx, id, r.name, r.began, remoting.GetMaxOffset)
 	})

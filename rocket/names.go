@@ -13,12 +13,13 @@ const (
 	maxNamespace = 120 - 1 - driver.MaxNameLength
 
 	templateTopic = "TBW102"
+	selfTestTopic = "SELF_TEST_TOPIC" // on every broker
 	strandedTopic = "TRANS_CHECK_MAX_TIME_TOPIC"
 )
 
 var systemTopics = []string{
 	templateTopic, strandedTopic, "SCHEDULE_TOPIC_XXXX", "BenchmarkTest",
-	"SELF_TEST_TOPIC", "OFFSET_MOVED_EVENT", "CHECKPOINT_TOPIC",
+	selfTestTopic, "OFFSET_MOVED_EVENT", "CHECKPOINT_TOPIC",
 }
 
 // namespace turns mq's names into the broker's. It is the prefix that they get:

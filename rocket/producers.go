@@ -88,7 +88,7 @@ func (p *producers) handOver(ctx context.Context, from *broker, record *remoting
 	topic, ours := p.client.namespace.plain(stored)
 	d := decode(record)
 	if !ours || topic == "" {
-		return fmt.Errorf("%w: half message %q is for topic %q, outside this namespace", driver.ErrUnsupported, d.ID, stored)
+		return fmt.Errorf("%w: half message %q is for topic %q, outside this namespace", driver.ErrInvalid, d.ID, stored)
 	}
 	if d.Unreadable != nil {
 		return d.Unreadable
@@ -221,6 +221,21 @@ func (g *guardian) answer(ctx context.Context, check *remoting.Command) error {
 	return h.Rollback(ctx)
 }
 
+// rescue hands over a stranded half if it is the group's. One that never can be
+// is reported and passed, so that it does not strand those behind it.
+func (g *guardian) rescue(ctx context.Context, record *remoting.Record) error {
+	if record.Properties.Get(primitive.PropertyProducerGroup) != g.group {
+		return nil
+	}
+	err := g.handOver(ctx, g.broker, record)
+	if blamesAMessage(err) {
+		g.client.cfg.Logger.Error("mq: a half message cannot be recovered, and stays in "+strandedTopic,
+			"group", g.group, "broker", g.broker.name, "id", record.Properties.Get(propertyID), "offset", record.QueueOffset, "error", err)
+		return nil
+	}
+	return err
+}
+
 // sweep hands over the group's halves in strandedTopic, where a broker puts
 // those that it has asked about too often, even if nobody was there to ask.
 func (g *guardian) sweep(ctx context.Context, quit <-chan struct{}) error {
@@ -248,12 +263,7 @@ func (g *guardian) sweep(ctx context.Context, quit <-chan struct{}) error {
 		if !more {
 			return err
 		}
-		if err := each(p.records, func(_ int, record remoting.Record) error {
-			if record.Properties.Get(primitive.PropertyProducerGroup) != g.group {
-				return nil
-			}
-			return g.handOver(ctx, g.broker, &record)
-		}); err != nil {
+		if err := each(p.records, func(_ int, record remoting.Record) error { return g.rescue(ctx, &record) }); err != nil {
 			return err
 		}
 		if err := s.storeOffset(ctx, stranded, g.sweepers, p.next); err != nil {

@@ -66,8 +66,14 @@ func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	for _, messages := range byAddress(batch) {
 		if t := c.topicFor(messages[0].To); t.route.Load() != nil && (!c.proxied || t.finding.Load() != nil) {
 			parcels = c.pack(ctx, parcels, messages)
-		} else { // the rest of the batch need not wait for a topic to be made
-			unresolved.Go(func() { c.send(ctx, c.pack(ctx, nil, messages)) })
+		} else {
+			unresolved.Go(func() {
+				if err := t.awaitSearch(ctx, messages[0].To); err != nil {
+					fail(messages, err)
+				} else {
+					c.send(ctx, c.pack(ctx, nil, messages))
+				}
+			})
 		}
 	}
 	c.send(ctx, parcels)
@@ -89,27 +95,6 @@ func byAddress(batch []*driver.Outgoing) [][]*driver.Outgoing {
 		groups[i] = append(groups[i], m)
 	}
 	return groups
-}
-
-// resolve creates whatever is missing of an address.
-func (c *conn) resolve(ctx context.Context, to driver.Address) (*destination, error) {
-	t := c.topicFor(to)
-	r := t.current(routeLife)
-	var err error
-	if r == nil && storedIn(to) != to.Topic {
-		// A group's own topic says that its start has been settled, so that comes first.
-		if r, err = t.lookUp(ctx); r == nil && err == nil {
-			err = c.Declare(ctx, to)
-		}
-	}
-	if r == nil && err == nil {
-		r, err = t.ensure(ctx, nil, onFirstUse)
-	}
-	if err != nil {
-		return nil, err
-	}
-	allowed, err := t.allowedType(ctx, r)
-	return &destination{t, r, allowed}, err
 }
 
 // pack appends parcels for the messages to one address, or fails them.

@@ -214,8 +214,9 @@ func TestOperatorsInterfere(t *testing.T) {
 	c, admin := open(t, url+"?queues=1"), openDriver(t, testConfig(t, url))
 	s := firstSession(t, admin)
 	got := subscribe(t, c, topic, "g", nil)
-	publish(t, c, topic, text("first"))
+	publish(t, c, topic, text("first"), text("second"))
 	got.await(t, "first")
+	got.await(t, "second")
 
 	if s.version >= remoting.Version5 {
 		_, err := s.ask(t.Context(), resetOffset, remoting.Text("topic", topic), remoting.Text("group", "g"),

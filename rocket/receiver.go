@@ -25,16 +25,16 @@ type receiver struct {
 	joined atomic.Int32
 
 	// mu guards what follows, every queue, and the use of inbox.
-	mu         sync.Mutex
-	window     int
-	lent       int
-	idleSince  time.Time // when a shared receiver's window closed
-	lastSource driver.Source
-	sources    map[driver.Source]*queue
-	ready      []*queue // those with messages waiting, in the order of their turns
-	batch      []driver.Delivery
-	attending  map[*member]bool
-	failed     bool
+	mu              sync.Mutex
+	window          int
+	lent            int
+	idleSince       time.Time // when a shared receiver's window closed
+	lastSource      driver.Source
+	sources         map[driver.Source]*queue
+	ready           []*queue // those with messages waiting, in the order of their turns
+	batch           []driver.Delivery
+	attending       map[*member]bool
+	failed, closing bool
 }
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
@@ -134,8 +134,10 @@ func (r *receiver) Ack(receipts []driver.Receipt) {
 func (r *receiver) Release(receipts []driver.Receipt) {
 	now := time.Now()
 	r.settle(receipts, func(q *queue, offset int64) {
-		q.open[offset] = released
-		q.released, q.releasedAt = append(q.released, offset), now
+		if len(q.released) == 0 {
+			q.releasedAt = now
+		}
+		q.open[offset], q.released = released, append(q.released, offset)
 	})
 }
 
@@ -194,9 +196,15 @@ func (r *receiver) Rewind(source driver.Source) {
 
 func (r *receiver) Close(ctx context.Context) error {
 	r.mu.Lock()
-	r.window = 0
+	r.window, r.closing = 0, true
 	r.mu.Unlock()
-	return r.crew.close(ctx)
+	err := r.crew.close(ctx)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, q := range r.sources { // a private receiver's, on a broker that is away
+		q.forget()
+	}
+	return err
 }
 
 // lend fills the window from the waiting messages, each queue in its turn.

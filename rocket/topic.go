@@ -45,6 +45,7 @@ type topic struct {
 	looked     atomic.Int64          // in Unix nanoseconds
 	refreshing atomic.Bool
 	creating   chan struct{}
+	search     *search // under the client's mutex
 	// turn spreads messages without a key over the queues.
 	turn    atomic.Uint32
 	finding atomic.Pointer[typeFinding]
@@ -190,6 +191,10 @@ func (t *topic) create(ctx context.Context, beside *route, by creation) (*route,
 
 func (t *topic) homes(ctx context.Context, beside *route) ([]*broker, error) {
 	if t.client.proxied {
+		// It says the same of every topic while its brokers are down.
+		if shares, err := t.client.listShares(ctx, selfTestTopic); err == nil && len(shares) == 0 {
+			return nil, fmt.Errorf("%w: the proxy knows no broker, and so no topic %q", driver.ErrUnavailable, t.name)
+		}
 		return nil, missing("topic", t.name, "the proxy cannot create one")
 	}
 	if beside != nil {

@@ -23,12 +23,15 @@ type offers struct {
 	got []driver.Outgoing
 }
 
-// adopt fails the first time for a body that starts with "flaky".
+// adopt fails the first time for a body that starts with "flaky", and always for "hopeless".
 func (o *offers) adopt(_ context.Context, half *driver.Outgoing) error {
 	first := o.count(string(half.Body)) == 0
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.got = append(o.got, *half)
+	if string(half.Body) == "hopeless" {
+		return driver.ErrTooLarge
+	}
 	if first && strings.HasPrefix(string(half.Body), "flaky") {
 		return errors.New("not stored")
 	}
@@ -99,7 +102,7 @@ func TestHalfMessages(t *testing.T) {
 	late := prepare(t, live, "undecided")
 	prepare(t, live, "flaky check")
 	must(t, prepare(t, live, "rolled back").Rollback(t.Context()))
-	lost := []string{"flaky sweep"}
+	lost := []string{"hopeless", "flaky sweep"}
 	for i := range 2 * pullCount {
 		lost = append(lost, fmt.Sprint("lost", i))
 	}
@@ -129,13 +132,13 @@ func TestHalfMessages(t *testing.T) {
 		return err == nil && offset == stranded()
 	})
 	must(t, heir.Close(t.Context()))
-	if len(recovered.got) != len(lost)+1 {
+	if len(recovered.got)-recovered.count("hopeless") != len(lost) {
 		t.Errorf("%d offers, want one for each of %d halves and one repeat", len(recovered.got), len(lost))
 	}
 	strand("crashed", "lost later")
 	_, again := joinProducers(t, c, "crashed")
 	eventually(t, "the later half is offered", func() bool { return again.count("lost later") > 0 })
-	if n := again.count(lost[1]); n != 0 {
+	if n := again.count(lost[2]); n != 0 {
 		t.Errorf("a recovered half was offered %d more times", n)
 	}
 }
