@@ -1,12 +1,14 @@
 package rabbit
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/rabbit/internal/ladder"
@@ -33,6 +35,9 @@ func (c *conn) Plan(_ context.Context, usage driver.Usage) ([]driver.Resource, e
 	if err != nil {
 		return nil, err
 	}
+	for _, r := range ladder.Rungs() {
+		p.add(rung(r)...)
+	}
 	var described []driver.Resource
 	for _, r := range p.resources {
 		described = append(described, r.describe())
@@ -55,6 +60,16 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 	if _, err := ensure(ctx, w, p.resources...); err != nil {
 		return err
 	}
+	var declaring sync.WaitGroup
+	rungs := ladder.Rungs()
+	failures := make([]error, len(rungs))
+	for i, r := range rungs {
+		declaring.Go(func() { _, failures[i] = ensure(ctx, w, rung(r)...) })
+	}
+	declaring.Wait()
+	if err := cmp.Or(failures...); err != nil {
+		return err
+	}
 	if usage.User != "" {
 		return fmt.Errorf("%w: all else is provisioned, but AMQP cannot grant permissions; run: %s",
 			driver.ErrUnsupported, p.grant(c.vhost, usage.User).Detail)
@@ -62,8 +77,8 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 	return nil
 }
 
-// plan is what a usage needs: resources in the order of declaring, and
-// permissions as sets of regular expressions.
+// plan is what a usage needs besides the rungs: resources in the order of
+// declaring, and permissions as sets of regular expressions.
 type plan struct {
 	resources              []resource
 	listed                 map[driver.Resource]bool
@@ -81,9 +96,6 @@ func (l *layout) plan(usage driver.Usage) (*plan, error) {
 			return nil, err
 		}
 		p.receives(l, intake)
-	}
-	for _, r := range ladder.Rungs() {
-		p.add(rung(r)...)
 	}
 	return p, nil
 }

@@ -10,6 +10,8 @@ import (
 )
 
 const (
+	moverName = "mq-backlog"
+
 	// moveBatch is how many messages of a backlog are in memory at once.
 	moveBatch = 128
 
@@ -55,7 +57,7 @@ func (m *member) claimBacklog(ctx context.Context) (*mover, error) {
 	if v.channel, err = m.wire.NewConsumer(ctx, v); err != nil {
 		return nil, err
 	}
-	if err := v.channel.Consume(ctx, m.backlog, "mq-backlog", moveBatch); err != nil {
+	if err := v.channel.Consume(ctx, m.backlog, moverName, moveBatch); err != nil {
 		m.client.spawn(v.channel.Close)
 		return nil, err
 	}
@@ -93,12 +95,18 @@ func (v *mover) move(ctx context.Context, limit int) error {
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-		batch := []wire.Message{last.Message}
+		batch, tags := []wire.Message{last.Message}, []uint64{last.Tag}
 		for len(v.arrived) > 0 {
 			last = <-v.arrived
-			batch = append(batch, last.Message)
+			batch, tags = append(batch, last.Message), append(tags, last.Tag)
 		}
-		if err := v.client.forward(grace, v.queue, batch...); err != nil {
+		if stored, err := v.client.forward(grace, v.queue, batch...); err != nil {
+			for _, i := range stored {
+				v.channel.Settle(wire.Settlement{Tag: tags[i]})
+			}
+			if len(stored) > 0 {
+				_ = v.channel.Cancel(grace, moverName) // so that closing loses none of those
+			}
 			return err
 		}
 		v.channel.Settle(wire.Settlement{Tag: last.Tag, Multiple: true})

@@ -26,10 +26,10 @@ type conn struct {
 	*settings
 	product, version string
 
-	control    *redial.Link[*wire.Conn] // declares and consumes
-	publishing *redial.Link[*outlet]
-	lastOutlet string       // the address that publishing dialled last
-	preferred  atomic.Int64 // the index of the address that answered last
+	control      *redial.Link[*wire.Conn] // declares and consumes
+	publishing   *redial.Link[*outlet]
+	hasPublished bool         // its dials' own
+	preferred    atomic.Int64 // the index of the address that answered last
 
 	life  context.Context
 	end   context.CancelFunc
@@ -106,7 +106,7 @@ func (c *conn) spawn(task func()) <-chan struct{} {
 }
 
 // dial tries each address once. It starts with the one that answered last, so
-// that a publish goes to the node that has certainly seen our declarations.
+// that both connections tend to use one node.
 func (c *conn) dial(ctx context.Context, role string) (w *wire.Conn, address string, err error) {
 	var failures []error
 	first := int(c.preferred.Load())

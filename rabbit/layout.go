@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"log/slog"
 	"math"
 	"slices"
 	"strings"
@@ -33,6 +34,7 @@ const (
 type layout struct {
 	queueType       string
 	consumerTimeout time.Duration
+	log             *slog.Logger
 
 	// What belongs to others.
 	theirQueues   map[string]string // by topic
@@ -43,6 +45,7 @@ type layout struct {
 func parseLayout(cfg driver.Config) (l layout, err error) {
 	l = layout{
 		consumerTimeout: cmp.Or(cfg.MessageTimeout, defaultConsumerTimeout),
+		log:             cfg.Logger,
 		theirQueues:     map[string]string{},
 		theirExchange:   strings.TrimSpace(cfg.Params.Text("exchange")),
 	}
@@ -104,11 +107,7 @@ func (l *layout) place(to driver.Address) place {
 		return topic
 	}
 	name := topic.name + ":" + to.Group
-	args := amqp.Table{}
-	if l.consumerTimeout > defaultConsumerTimeout {
-		args["x-consumer-timeout"] = l.consumerTimeout.Milliseconds()
-	}
-	own := []resource{l.queue(name, args), dueExchange(), binding{from: dueName, to: name, key: arrivalsAt(name)}}
+	own := []resource{l.queue(name, amqp.Table{}), dueExchange(), binding{from: dueName, to: name, key: arrivalsAt(name)}}
 	return place{name: name, key: name, queue: name, needs: slices.Concat(topic.needs, own, topic.bind(name))}
 }
 
@@ -164,7 +163,14 @@ func (l *layout) queue(name string, args amqp.Table) queue {
 		// 4.x drops a message after 20 deliveries unless told otherwise, and 3.x takes -1 literally.
 		args["x-delivery-limit"] = int32(math.MaxInt32)
 	}
-	return queue{name: name, args: args, adaptable: true}
+	return queue{name: name, args: l.withTimeout(args), differences: l.log}
+}
+
+func (l *layout) withTimeout(args amqp.Table) amqp.Table {
+	if l.consumerTimeout > defaultConsumerTimeout {
+		args["x-consumer-timeout"] = l.consumerTimeout.Milliseconds()
+	}
+	return args
 }
 
 func backlogName(topic string) string { return "mq/backlog/" + topic }

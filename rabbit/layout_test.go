@@ -43,8 +43,10 @@ func TestTopologyNeverChanges(t *testing.T) {
 	}{
 		{"", 0, []driver.Intake{group("orders.eu", driver.Shared), group("amq.ledger", driver.Ordered), group("prices", driver.Private)}},
 		{"queue_type=classic", time.Hour, []driver.Intake{group("clicks", driver.Shared)}},
-		{"queues=jobs,mail:Mail Out&exchange=amq.topic&bindings=users:user.*", 0,
-			[]driver.Intake{group("jobs", driver.Shared), group("mail", driver.Shared), group("users", driver.Shared)}},
+		{
+			"queues=jobs,mail:Mail Out&exchange=amq.topic&bindings=users:user.*", 0,
+			[]driver.Intake{group("jobs", driver.Shared), group("mail", driver.Shared), group("users", driver.Shared)},
+		},
 	} {
 		cfg := configOf(t, c.query)
 		cfg.MessageTimeout = c.timeout

@@ -57,10 +57,40 @@ func (c *conn) Declare(ctx context.Context, group driver.Address) error {
 	defer m.leave()
 	// What waits in the backlog is older than what the bindings will bring, so
 	// it goes first, in case the group turns out to be ordered.
-	if err := m.declareGroup(ctx, group, func() error { return m.takeBacklog(ctx, true) }); err != nil {
+	var inherits bool
+	err = m.declareGroup(ctx, group, func() (err error) {
+		if inherits, err = m.inheritsBacklog(ctx, group); inherits {
+			err = m.takeBacklog(ctx, true)
+		}
+		return err
+	})
+	if err != nil || !inherits {
 		return err
 	}
 	return classify(m.takeBacklog(ctx, false))
+}
+
+// inheritsBacklog reports whether there is a backlog, and the group is so new
+// that it would land ahead of all else. An older group's members take it themselves.
+func (m *member) inheritsBacklog(ctx context.Context, group driver.Address) (bool, error) {
+	if m.backlog == "" {
+		return false, nil
+	}
+	backlog, err := m.wire.Inspect(ctx, m.backlog)
+	if err != nil || backlog.Messages+backlog.Consumers == 0 {
+		return false, err
+	}
+	marker, _ := m.client.modeMarker(driver.Intake{Address: group})
+	if err := m.wire.Do(ctx, marker.find); err == nil || refused(err, amqp.AccessRefused) {
+		return false, nil
+	} else if !missing(err) {
+		return false, err
+	}
+	if _, err := m.awaitVacancy(ctx, m.backlog); err != nil { // another replica may be declaring the group too
+		return false, err
+	}
+	own, err := m.wire.Inspect(ctx, m.queue)
+	return err == nil && own.Messages == 0, err
 }
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
@@ -167,7 +197,7 @@ func (m *member) joinPrivate(ctx context.Context, intake driver.Intake) (r drive
 	topic := m.client.topic(intake.Topic)
 	m.queue = privatePrefix(topic) + rand.Text()
 	m.bindings = topic.bind(m.queue)
-	own := queue{name: m.queue, exclusive: true, args: amqp.Table{"x-queue-type": "classic"}}
+	own := queue{name: m.queue, exclusive: true, args: m.client.withTimeout(amqp.Table{"x-queue-type": "classic"})}
 	if _, err = ensure(ctx, m.wire, append(topic.needs, own)...); err == nil {
 		_, err = ensure(ctx, m.wire, m.bindings...)
 	}

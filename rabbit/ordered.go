@@ -113,7 +113,7 @@ func (o *ordered) supplyBatons(ctx context.Context) error {
 			return errTurnLost
 		}
 		pause := min(o.client.consumerTimeout/4, batonInterval)
-		if err := o.client.forward(ctx, o.batonQueue, wire.Message{}); err == nil {
+		if _, err := o.client.forward(ctx, o.batonQueue, wire.Message{}); err == nil {
 			if failures = 0; latest != held {
 				held, dueBy = latest, time.Now().Add(o.client.WriteTimeout)
 			}
@@ -175,7 +175,6 @@ func (o *ordered) use(f *feed) {
 // read returns nil when the consumer timeout is near. mq may say so, but it does
 // not know how long the feed has held a message back.
 func (o *ordered) read(ctx context.Context, f *feed) error {
-	o.caughtUp.Store(false)
 	if _, err := o.awaitVacancy(ctx, o.queue); err != nil {
 		return err
 	}
@@ -200,9 +199,11 @@ func (o *ordered) readBacklog(ctx context.Context, f *feed) error {
 	if o.backlog == "" {
 		return nil
 	}
-	if vacant, err := o.awaitVacancy(ctx, o.backlog); !vacant {
-		return err // another group is taking it
+	vacant, err := o.awaitVacancy(ctx, o.backlog)
+	if err != nil {
+		return err
 	}
+	began := time.Now()
 	for name, wasEmpty := "", true; !o.overdue(f); {
 		state, err := o.wire.Inspect(ctx, o.backlog)
 		empty := state.Messages == 0
@@ -212,6 +213,8 @@ func (o *ordered) readBacklog(ctx context.Context, f *feed) error {
 		case name == "":
 			name = f.nextName()
 			err = f.Consume(ctx, o.backlog, name, o.prefetch)
+		case !vacant && !f.HasDelivered() && time.Since(began) > vacancyWait:
+			return f.cancel(ctx, name) // that consumer is alive: another group is taking the backlog
 		case empty && wasEmpty: // so no delivery is on its way, to be returned out of order
 			err, name = f.cancel(ctx, name), ""
 		}
@@ -226,9 +229,9 @@ func (o *ordered) readBacklog(ctx context.Context, f *feed) error {
 }
 
 // awaitVacancy waits for a queue to take back what its last consumer left.
-func (o *ordered) awaitVacancy(ctx context.Context, queue string) (vacant bool, err error) {
+func (m *member) awaitVacancy(ctx context.Context, queue string) (vacant bool, err error) {
 	for deadline := time.Now().Add(vacancyWait); time.Now().Before(deadline); {
-		state, err := o.wire.Inspect(ctx, queue)
+		state, err := m.wire.Inspect(ctx, queue)
 		if err != nil || state.Consumers == 0 {
 			return err == nil, err
 		}
@@ -247,6 +250,7 @@ func (o *ordered) overdue(f *feed) bool {
 
 // retire gives a feed's messages back in order, and keeps the member's turn.
 func (o *ordered) retire(ctx context.Context, f *feed) error {
+	o.caughtUp.Store(false) // some of the feed may go back to the backlog
 	f.mute()
 	o.failing.Lock()
 	if err := ctx.Err(); err != nil {

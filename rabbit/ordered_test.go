@@ -149,3 +149,35 @@ func TestOrderedRetryOutlastsTheConsumerTimeout(t *testing.T) {
 	}
 	expectIDs(t, first, "2")
 }
+
+func TestUnfinishedBacklogStaysAheadOfNewerMessages(t *testing.T) {
+	for name, interlude := range map[string]func(*testing.T, *mq.Client, mq.Subscription, string){
+		"EnsureGroup": func(t *testing.T, c *mq.Client, sub mq.Subscription, topic string) {
+			must(t, sub.Shutdown(t.Context()))
+			must(t, c.EnsureGroup(t.Context(), topic, "g"))
+		},
+		"Pause": func(t *testing.T, _ *mq.Client, sub mq.Subscription, _ string) {
+			time.Sleep(6 * time.Second) // for the member to hand them back, and then look at the backlog
+			must(t, sub.Shutdown(t.Context()))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c, topic := open(t, sharedURL(t), mq.WithMessageTimeout(4*time.Second)), uniqueName()
+			messages, ids := numbered(10)
+			publish(t, c, topic, messages[:5]...)
+			started, paused := make(chan *mq.Delivery, len(ids)), make(chan struct{})
+			sub, err := c.Subscribe(t.Context(), topic, "g", mq.HandlerFunc(func(_ context.Context, d *mq.Delivery) error {
+				started <- d
+				<-paused
+				return nil
+			}), mq.WithOrdering())
+			must(t, err)
+			expectIDs(t, started, ids[0])
+			sub.Pause()
+			close(paused)
+			publish(t, c, topic, messages[5:]...)
+			interlude(t, c, sub, topic)
+			expectIDs(t, subscribe(t, c, topic, "g", nil, mq.WithOrdering()), ids[1:]...)
+		})
+	}
+}

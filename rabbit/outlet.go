@@ -22,8 +22,8 @@ const (
 	// No return tells a publisher that it has been deleted.
 	recheckDelayed = 30 * time.Second
 
-	// electionTime is how long after a failover a queue may still lack a leader.
-	electionTime = 5 * time.Second
+	// electionTime is how long after a reconnect a queue may still lack a leader.
+	electionTime = 15 * time.Second
 )
 
 // outlet is the publishing connection, with what it has learnt of the broker.
@@ -63,9 +63,10 @@ type route struct {
 
 // declaration is one try at declaring resources. err is set before done is closed.
 type declaration struct {
-	done    <-chan struct{}
-	err     error
-	expires time.Time // zero for never
+	done <-chan struct{}
+	err  error
+	// again is when to repeat it, or zero. It is guarded by the knowledge's mutex.
+	again time.Time
 }
 
 func (c *conn) dialOutlet(ctx context.Context) (*outlet, error) {
@@ -75,13 +76,11 @@ func (c *conn) dialOutlet(ctx context.Context) (*outlet, error) {
 	}
 	o := &outlet{Conn: w, client: c}
 	o.forget()
-	if c.lastOutlet != "" {
+	if c.hasPublished {
 		c.Logger.Info("mq: reconnected", "to", "RabbitMQ at "+address+" for publishing")
-		if address != c.lastOutlet {
-			o.electionEnds = time.Now().Add(electionTime)
-		}
+		o.electionEnds = time.Now().Add(electionTime)
 	}
-	c.lastOutlet = address
+	c.hasPublished = true
 	return o, nil
 }
 
@@ -104,6 +103,9 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if r := k.routes[to]; r != nil && r.stands() {
+		if r.dueAgain() {
+			o.declare(nil, r.needs)
+		}
 		return r
 	}
 	r := &route{place: o.client.place(to.Address)}
@@ -113,10 +115,10 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 		r.needs = slices.Concat(backlog, r.needs)
 	}
 	if to.delayed {
-		r.declaration = o.declare(nil, append(r.needs, r.relay()...))
-		r.expires = time.Now().Add(recheckDelayed)
-	} else {
-		r.declaration = o.declare(nil, r.needs)
+		r.needs = append(r.needs, r.relay()...)
+	}
+	if r.declaration = o.declare(nil, r.needs); to.delayed {
+		r.again = time.Now().Add(recheckDelayed)
 	}
 	k.routes[to] = r
 	return r
@@ -128,7 +130,9 @@ func (o *outlet) ladder(k *knowledge, path ladder.Path) (pending []*declaration)
 	defer k.mu.Unlock()
 	if !k.frame.stands() {
 		k.frame = o.declare(nil, ladderFrame())
-		k.frame.expires = time.Now().Add(recheckDelayed)
+		k.frame.again = time.Now().Add(recheckDelayed)
+	} else if k.frame.dueAgain() {
+		o.declare(nil, ladderFrame())
 	}
 	if !k.frame.succeeded() {
 		pending = append(pending, k.frame)
@@ -181,7 +185,16 @@ func (d *declaration) succeeded() bool { return d != nil && isClosed(d.done) && 
 
 // stands reports whether there is no need to try again.
 func (d *declaration) stands() bool {
-	return d != nil && (!isClosed(d.done) || d.err == nil && (d.expires.IsZero() || time.Now().Before(d.expires)))
+	return d != nil && (!isClosed(d.done) || d.err == nil)
+}
+
+// dueAgain reports true once in each period. Nobody waits for the repetition.
+func (d *declaration) dueAgain() bool {
+	due := !d.again.IsZero() && time.Now().After(d.again)
+	if due {
+		d.again = time.Now().Add(recheckDelayed)
+	}
+	return due
 }
 
 func (d *declaration) wait(ctx context.Context) error {
@@ -253,11 +266,11 @@ func publishOn(p *wire.Publisher, err error, messages []wire.Publication) {
 }
 
 // forward puts messages, as they are, in a queue that exists. They go on their
-// way even if ctx ends first.
-func (c *conn) forward(ctx context.Context, queue string, messages ...wire.Message) error {
+// way even if ctx ends first. With an error it returns those that were stored, by index.
+func (c *conn) forward(ctx context.Context, queue string, messages ...wire.Message) (stored []int, err error) {
 	o, err := c.outlet(ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	publications := make([]wire.Publication, len(messages))
 	for i, m := range messages {
@@ -265,14 +278,16 @@ func (c *conn) forward(ctx context.Context, queue string, messages ...wire.Messa
 		publications[i] = wire.Publication{Message: m, Err: wire.ErrNotSent}
 	}
 	if err := waitFor(ctx, c.spawn(func() { o.publishApart(publications) })); err != nil {
-		return err
+		return nil, err
 	}
 	for i := range publications {
-		if err := publications[i].Err; err != nil {
-			return classify(err)
+		if failure := publications[i].Err; failure != nil {
+			err = classify(failure)
+		} else {
+			stored = append(stored, i)
 		}
 	}
-	return nil
+	return stored, err
 }
 
 func waitFor(ctx context.Context, done <-chan struct{}) error {

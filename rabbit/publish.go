@@ -49,8 +49,9 @@ func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	s, _ := shipments.Get().(*shipment)
 	s.outlet, s.knowledge = o, o.known.Load()
 	s.plan(batch)
-	s.awaitDeclarations(ctx)
-	s.send()
+	ready := s.readyFirst()
+	s.send(ready)
+	s.send(awaitDeclarations(ctx, s.parcels[len(ready):]))
 	clear(s.parcels)
 	*s = shipment{parcels: s.parcels[:0], wire: s.wire}
 	shipments.Put(s)
@@ -76,9 +77,29 @@ func (s *shipment) plan(batch []*driver.Outgoing) {
 	}
 }
 
+// readyFirst moves to the front, and returns, the parcels that need wait for no
+// declaration. Each route's undelayed messages stay in order.
+func (s *shipment) readyFirst() []parcel {
+	var waiting []parcel
+	var late map[*route]bool
+	ready := s.parcels[:0]
+	for _, p := range s.parcels {
+		if len(p.pending) == 0 && !late[p.route] && p.route.succeeded() {
+			ready = append(ready, p)
+			continue
+		}
+		if late == nil {
+			late = map[*route]bool{}
+		}
+		waiting, late[p.route] = append(waiting, p), true
+	}
+	copy(s.parcels[len(ready):], waiting)
+	return ready
+}
+
 // awaitDeclarations fails and drops the parcels that have no way.
-func (s *shipment) awaitDeclarations(ctx context.Context) {
-	s.parcels = slices.DeleteFunc(s.parcels, func(p parcel) bool {
+func awaitDeclarations(ctx context.Context, parcels []parcel) []parcel {
+	return slices.DeleteFunc(parcels, func(p parcel) bool {
 		p.Err = p.route.wait(ctx)
 		for _, d := range p.pending {
 			if p.Err == nil {
@@ -93,8 +114,8 @@ func (s *shipment) awaitDeclarations(ctx context.Context) {
 // or an exchange that the user may not write to, by closing the channel, which
 // would leave its other messages in doubt. So the first message of each route,
 // and any that is larger than all before, goes alone.
-func (s *shipment) send() {
-	for rest := s.parcels; len(rest) > 0; {
+func (s *shipment) send(rest []parcel) {
+	for len(rest) > 0 {
 		safe := max(safeSize, int(s.knowledge.largest.Load()))
 		risky := slices.IndexFunc(rest, func(p parcel) bool { return len(p.Body) > safe || !p.route.proven.Load() })
 		count := risky
@@ -132,7 +153,7 @@ func (s *shipment) sendTogether(parcels []parcel, alone bool) {
 		if results = results[1:]; err != nil {
 			p.Err = s.explain(p, err, alone)
 		}
-		if alone && (err == nil || errors.Is(err, wire.ErrNacked) || errors.Is(err, wire.ErrReturned)) {
+		if alone && (p.Err == nil || errors.Is(p.Err, driver.ErrRejected)) {
 			p.route.proven.Store(true)
 			s.knowledge.largest.Store(max(s.knowledge.largest.Load(), int64(len(p.Body))))
 		}
@@ -170,7 +191,8 @@ func (s *shipment) explain(p parcel, err error, alone bool) error {
 	case errors.Is(err, wire.ErrOversize):
 		verdict = driver.ErrTooLarge
 	case errors.Is(err, wire.ErrNacked):
-		if time.Now().After(s.electionEnds) { // a queue with no leader refuses a new channel's messages
+		// A queue with no leader refuses a new channel's messages, as a full one does.
+		if p.route.proven.Load() || time.Now().After(s.electionEnds) {
 			verdict = driver.ErrRejected
 		}
 	case returned && p.route.theirs && p.route.queue == "" && p.path == ladder.Path{}:

@@ -3,6 +3,7 @@ package rabbit
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -93,12 +94,16 @@ func (e exchange) describe() driver.Resource {
 	return describe("exchange", e.name, e.theirs, traits, e.args())
 }
 
+// vitalArgs are those in which a queue of ours may not differ, or it would lose
+// messages or their order as a matter of course.
+var vitalArgs = []string{"durable", "auto_delete", "x-expires", "x-single-active-consumer"}
+
 type queue struct {
 	name string
 	args amqp.Table
-	// adaptable accepts a queue that was declared with other arguments, by an
-	// operator or by a client with another queue_type.
-	adaptable         bool
+	// differences, if set, is told of a queue that an operator, or a client with
+	// another queue_type, declared with other arguments. That one is then used.
+	differences       *slog.Logger
 	exclusive, theirs bool
 }
 
@@ -117,10 +122,13 @@ func (q queue) ensure(ctx context.Context, w *wire.Conn, _ bool) (bool, error) {
 		return false, w.Do(ctx, q.declare)
 	}
 	denied, err := declareOrFind(ctx, w, q.theirs, q.declare, q.find)
-	if _, text := wire.Refusal(err); q.adaptable && strings.Contains(text, "inequivalent arg") {
-		return false, nil
+	_, text := wire.Refusal(err)
+	_, rest, differs := strings.Cut(text, "inequivalent arg '")
+	if arg, _, _ := strings.Cut(rest, "'"); !differs || q.differences == nil || slices.Contains(vitalArgs, arg) {
+		return denied, err
 	}
-	return denied, err
+	q.differences.Warn("mq: using a queue that was declared with other arguments; any that drop messages still will", "queue", q.name, "difference", text)
+	return false, nil
 }
 
 func (q queue) describe() driver.Resource {

@@ -89,3 +89,26 @@ func TestClassicQueues(t *testing.T) {
 	publish(t, open(t, url), topic, mq.Message{ID: "from a quorum client", Delay: 100 * time.Millisecond})
 	expectIDs(t, attempts, "from a quorum client", "from a quorum client")
 }
+
+func TestBacklogEntersAFullQueueOnlyOnce(t *testing.T) {
+	url, topic := sharedURL(t), uniqueName()
+	c, operator := open(t, url), dialStock(t, url)
+	operator.declare(topic+":g", amqp.Table{"x-queue-type": "classic", "x-max-length": 10, "x-overflow": "reject-publish"})
+	backlog, _ := numbered(30)
+	publish(t, c, topic, backlog...)
+	must(t, c.EnsureGroup(t.Context(), topic, "g"))
+	attempts, seen := subscribe(t, c, topic, "g", nil), map[string]bool{}
+	for range backlog {
+		seen[next(t, attempts).ID] = true
+	}
+	if len(seen) != len(backlog) {
+		t.Errorf("%d deliveries were of %d messages", len(backlog), len(seen))
+	}
+}
+
+func TestQueueThatDeletesItselfIsNotTakenForAGroup(t *testing.T) {
+	url, topic := sharedURL(t), uniqueName()
+	_, err := dialStock(t, url).QueueDeclare(topic+":g", true, true, false, false, nil)
+	must(t, err)
+	expectError(t, open(t, url).EnsureGroup(t.Context(), topic, "g"), mq.ErrInvalid, "auto_delete")
+}

@@ -160,8 +160,14 @@ func Decode(in *wire.Delivery, out *driver.Delivery) {
 	}
 }
 
-// SetRoutingKey tells a handler under which key an existing exchange routed m.
-func SetRoutingKey(m *driver.Message, key string) { set(m, "routing-key", textOrBase64(key)) }
+// SetRoutingKey tells a handler under which key an existing exchange routed m,
+// unless m has a header of that name.
+func SetRoutingKey(m *driver.Message, key string) {
+	const name = "routing-key"
+	if _, taken := m.Headers[name]; !taken {
+		set(m, name, textOrBase64(key))
+	}
+}
 
 func set(m *driver.Message, name, value string) {
 	if m.Headers == nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -30,6 +31,8 @@ type Channel struct {
 	client   *amqp.Channel
 	listener listener
 	calling  sync.Mutex // amqp091 does not match replies to requests
+
+	lent atomic.Bool // the broker has delivered something
 
 	ending sync.Once
 	err    error
@@ -70,6 +73,9 @@ func (ch *Channel) Err() error {
 	return ch.err
 }
 
+// HasDelivered reports whether any message has arrived.
+func (ch *Channel) HasDelivered() bool { return ch.lent.Load() }
+
 func (ch *Channel) end(cause error) {
 	ch.ending.Do(func() {
 		ch.err = cause
@@ -78,11 +84,16 @@ func (ch *Channel) end(cause error) {
 }
 
 // Close makes the broker take back all that is unsettled. If it does not agree
-// in time, the whole connection is dropped, which has the same effect.
+// in time, the whole connection is dropped, which has the same effect; unless
+// nothing was delivered, as from a queue that has lost its quorum.
 func (ch *Channel) Close() {
 	ch.end(errClosed)
 	c := ch.conn
-	impatience := time.AfterFunc(c.options.Timeout, func() { c.fail(ErrTimeout) })
+	impatience := time.AfterFunc(c.options.Timeout, func() {
+		if ch.HasDelivered() {
+			c.fail(ErrTimeout)
+		}
+	})
 	defer impatience.Stop()
 	ch.calling.Lock()
 	_ = ch.client.Close()
@@ -152,6 +163,9 @@ func (ch *Channel) complete() {
 		return
 	}
 	if ch.arrivedBy == basicDeliver {
+		if !ch.lent.Load() {
+			ch.lent.Store(true)
+		}
 		ch.listener.delivered(&ch.incoming)
 	} else {
 		ch.listener.returned(&ch.incoming.Message)

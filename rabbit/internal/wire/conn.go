@@ -67,6 +67,7 @@ type Conn struct {
 	opening    sync.Mutex
 	lastOpened atomic.Uint32 // amqp091 does not tell a channel's number
 	turns      chan struct{}
+	unanswered atomic.Int32
 	idle       chan *amqp.Channel
 
 	mu       sync.Mutex

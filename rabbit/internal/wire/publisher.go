@@ -125,6 +125,9 @@ func (p *Publisher) send(frames []byte, messages []Publication) error {
 func (p *Publisher) wait(b *batch, unconfirmed int) bool {
 	patience := time.NewTimer(p.conn.options.Timeout)
 	defer patience.Stop()
+	p.mu.Lock()
+	first := p.first
+	p.mu.Unlock()
 	for excused := false; ; patience.Reset(p.conn.options.Timeout) {
 		select {
 		case <-b.done:
@@ -134,8 +137,8 @@ func (p *Publisher) wait(b *batch, unconfirmed int) bool {
 		case <-patience.C:
 		}
 		p.mu.Lock()
-		progress := b.unconfirmed < unconfirmed
-		unconfirmed = b.unconfirmed
+		progress := b.unconfirmed < unconfirmed || p.first > first // an earlier batch's counts too
+		unconfirmed, first = b.unconfirmed, p.first
 		p.mu.Unlock()
 		blocked := p.conn.Alarm() != nil
 		if !progress && !blocked && !excused {

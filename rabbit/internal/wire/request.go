@@ -13,6 +13,8 @@ const (
 	// maxRequests keeps a burst of declarations far below the broker's limit on channels.
 	maxRequests     = 16
 	maxIdleChannels = 4
+	// maxUnanswered bounds the channels that requests to a hung queue leave behind.
+	maxUnanswered = 256
 )
 
 // Do makes a request on a channel that nothing else is using, since a refusal closes it.
@@ -51,6 +53,10 @@ func ask[T any](ctx context.Context, c *Conn, request func(*amqp.Channel) (T, er
 		return none, ctx.Err()
 	}
 	return await(ctx, c, func() (none T, err error) {
+		defer c.unanswered.Add(-1)
+		if c.unanswered.Add(1) > maxUnanswered {
+			c.fail(ErrTimeout)
+		}
 		var ch *amqp.Channel
 		select {
 		case ch = <-c.idle:
