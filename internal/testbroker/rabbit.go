@@ -130,6 +130,8 @@ func rabbitEnv(s site, nodeName string) []string {
 		"RUNNING_UNDER_SYSTEMD=true",
 		// For the tools too: stay on loopback, and do not spin while idle.
 		"ERL_FLAGS=-kernel inet_dist_use_interface {127,0,0,1} +sbwt none +sbwtdcpu none +sbwtdio none",
+		// conda-forge's 3.10 misreads the limit as 1024, and takes no connection past 160 quorum queues.
+		"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=-rabbit file_handles_high_watermark 16000",
 		"ERL_CRASH_DUMP_SECONDS=0",
 	}
 }
