@@ -52,7 +52,8 @@ func TestStoredHalf(t *testing.T) {
 		!maps.Equal(out.Headers, map[string]string{"user": "kept"}) {
 		t.Errorf("got %+v", out)
 	}
-	if headerTxKey != "mq-tx-key" || headerTxHandover != "mq-tx-handover" || headerPass != "mq-pass" {
+	if headerTxKey != "mq-tx-key" || headerTxAdopted != "mq-tx-adopted" || lentKey != "key" ||
+		headerTxHandover != "mq-tx-handover" || headerPass != "mq-pass" {
 		t.Error("a header has been renamed")
 	}
 }
@@ -76,6 +77,7 @@ func TestLibraryHeadersFitTheReservedRoom(t *testing.T) {
 	}
 	worst := driver.Message{Headers: with(dead, map[string]string{
 		headerTxKey: NewID(), headerTxTopic: name, headerTxDue: formatTime(time.Unix(1<<31, 1)), headerPass: NewID(),
+		headerTxAdopted: lentKey,
 	})}
 	if worst.Size() > reservedSize {
 		t.Errorf("they take %d bytes of %d", worst.Size(), reservedSize)

@@ -18,6 +18,10 @@ const (
 	headerTxKey   = txPrefix + "key" // absent when the ID serves
 	headerTxTopic = txPrefix + "topic"
 	headerTxDue   = txPrefix + "due"
+	// headerTxAdopted marks a half that came from the broker's own. Its value is
+	// lentKey if the Key is not the user's.
+	headerTxAdopted = txPrefix + "adopted"
+	lentKey         = "key"
 	// headerTxHandover marks, among the halves, the decisions of a member that has left.
 	headerTxHandover = txPrefix + "handover"
 
@@ -57,6 +61,19 @@ func (t *txProducer) storeHalf(ctx context.Context, msg *driver.Outgoing) error 
 	return t.client.publisher.publish(ctx, &half)
 }
 
+// adopt is storeHalf for a half that the broker has asked about. A busy broker can
+// ask two members at once; a key brings both copies to one, which resolves only one.
+func (t *txProducer) adopt(ctx context.Context, msg *driver.Outgoing) error {
+	half, mark := *msg, "1"
+	if half.Key == "" {
+		half.Key, mark = keyOf(&half.Message), lentKey
+	}
+	half.Headers = with(half.Headers, map[string]string{headerTxAdopted: mark})
+	return t.storeHalf(ctx, &half)
+}
+
+func keyOf(half *driver.Message) string { return cmp.Or(half.Headers[headerTxKey], half.ID) }
+
 // messageOf undoes storeHalf.
 func messageOf(half *driver.Message) *driver.Outgoing {
 	out := &driver.Outgoing{Message: *half, To: driver.Address{Topic: half.Headers[headerTxTopic]}}
@@ -77,7 +94,13 @@ func (t *txProducer) handleHalf(ctx context.Context, d *Delivery) error {
 	case half.Headers[headerTxTopic] == "":
 		return Permanent(errors.New("not a prepared message"))
 	}
-	key := cmp.Or(half.Headers[headerTxKey], half.ID)
+	key, adopted := keyOf(&half), half.Headers[headerTxAdopted]
+	if adopted == lentKey {
+		half.Key = ""
+	}
+	if adopted != "" {
+		t.ledger.expectTwin(key)
+	}
 	if t.ledger.retire(key) {
 		return nil
 	}
@@ -113,6 +136,10 @@ var errUnknown = errors.New("the checker does not know the outcome")
 
 // resolve asks the checker, and carries out its answer.
 func (t *txProducer) resolve(ctx context.Context, key string, half *driver.Message) error {
+	if _, twin := t.resolving.LoadOrStore(key, nil); twin {
+		return errors.New("another copy of this half is being resolved")
+	}
+	defer t.resolving.Delete(key)
 	select {
 	case t.checking <- struct{}{}:
 	case <-Draining(ctx):

@@ -2,6 +2,7 @@ package mq
 
 import (
 	"context"
+	"maps"
 	"sync"
 	"time"
 )
@@ -29,6 +30,7 @@ type ledger struct {
 	mu         sync.Mutex
 	decisions  map[string]decision
 	own        int // decisions that this member answers for
+	twins      map[string]twin
 	watchers   map[string]chan struct{}
 	news       notice // what the next notice will say
 	informedAt time.Time
@@ -40,8 +42,14 @@ type decision struct {
 	expires   time.Time
 }
 
+// twin is what is known of a half that may come a second time.
+type twin struct {
+	retired bool
+	expires time.Time
+}
+
 func newLedger(t *txProducer) *ledger {
-	l := &ledger{producer: t, decisions: map[string]decision{}, watchers: map[string]chan struct{}{}}
+	l := &ledger{producer: t, decisions: map[string]decision{}, twins: map[string]twin{}, watchers: map[string]chan struct{}{}}
 	l.noticeboard = noticeboard{member: NewID(), wake: make(chan struct{}, 1)}
 	return l
 }
@@ -102,7 +110,19 @@ func (l *ledger) retire(key string) bool {
 		l.news.Retired = append(l.news.Retired, key)
 		nudge(l.wake)
 	}
+	if tw, expected := l.twins[key]; expected {
+		decided = decided || tw.retired
+		l.twins[key] = twin{decided, tw.expires}
+	}
 	return decided
+}
+
+// expectTwin has the retirement of key remembered, for as long as another copy of
+// its half could wait in the broker.
+func (l *ledger) expectTwin(key string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.twins[key] = twin{l.twins[key].retired, time.Now().Add(3 * maxCheckPause)}
 }
 
 // await is retire that waits for the decision, for as long as a handler should.
@@ -137,6 +157,7 @@ func (l *ledger) await(ctx context.Context, key string, patience time.Duration) 
 
 // resolved records what the checker decided about a half that is now finished.
 func (l *ledger) resolved(key string, verdict TxState) {
+	l.decide(key)
 	l.retire(key)
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -174,6 +195,7 @@ func (l *ledger) hear(n *notice) {
 // remind has this member's decisions announced again, and drops the expired ones.
 func (l *ledger) remind() {
 	now := time.Now()
+	maps.DeleteFunc(l.twins, func(_ string, tw twin) bool { return now.After(tw.expires) })
 	for key, d := range l.decisions {
 		if now.After(d.expires) {
 			l.drop(key)

@@ -58,10 +58,11 @@ type txProducer struct {
 	log    *slog.Logger
 	queue  driver.Address
 
-	ledger   *ledger
-	halves   *subscription
-	native   driver.Producers // nil unless the broker is a Transactor
-	checking chan struct{}    // bounds the checker calls under way
+	ledger    *ledger
+	halves    *subscription
+	native    driver.Producers // nil unless the broker is a Transactor
+	checking  chan struct{}    // bounds the checker calls under way
+	resolving sync.Map         // the keys of those
 
 	life   context.Context
 	end    context.CancelFunc
@@ -110,7 +111,7 @@ func (t *txProducer) join(ctx context.Context) (err error) {
 	}
 	if transactor, ok := t.client.conn.(driver.Transactor); ok {
 		err = t.client.call(ctx, func(ctx context.Context) error {
-			native, err := transactor.JoinProducers(ctx, t.group, t.storeHalf)
+			native, err := transactor.JoinProducers(ctx, t.group, t.adopt)
 			if err == nil {
 				t.native = native
 			}

@@ -1,0 +1,75 @@
+package mq_test
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/mem"
+)
+
+// halving is mem with half messages of its own, which it asks about when the test says so.
+type halving struct {
+	driver.Conn
+	adopt func(context.Context, *driver.Outgoing) error
+}
+
+func (h *halving) Keys() []string { return nil }
+
+func (h *halving) Open(ctx context.Context, cfg driver.Config) (_ driver.Conn, err error) {
+	h.Conn, err = mem.Driver.Open(ctx, cfg)
+	return h, err
+}
+
+func (h *halving) JoinProducers(_ context.Context, _ string, adopt func(context.Context, *driver.Outgoing) error) (driver.Producers, error) {
+	h.adopt = adopt
+	return half{conn: h.Conn}, nil
+}
+
+// half is its own driver.Producers.
+type half struct {
+	conn driver.Conn
+	out  driver.Outgoing
+}
+
+func (h half) Prepare(_ context.Context, out *driver.Outgoing) (driver.Half, error) {
+	return half{h.conn, *out}, nil
+}
+
+func (h half) Commit(ctx context.Context) error {
+	h.conn.Publish(ctx, []*driver.Outgoing{&h.out})
+	return h.out.Err
+}
+
+func (half) Rollback(context.Context) error { return nil }
+func (half) Close(context.Context) error    { return nil }
+
+func TestHalfThatIsAskedAboutTwiceIsDeliveredOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, broker := t.Context(), &halving{}
+		client, err := mq.OpenDriver(ctx, broker, "mem://"+mq.NewID())
+		must(err)
+		defer func() { must(client.Close()) }()
+
+		d := &diary{Client: client, t: t, start: time.Now()}
+		d.subscribe(func(m *mq.Delivery) error {
+			if m.Key != "" || m.Headers != nil {
+				t.Errorf("it has gained the key %q and the headers %v", m.Key, m.Headers)
+			}
+			return nil
+		})
+		_, err = client.TxProducer(ctx, "p", func(context.Context, *mq.Prepared) (mq.TxState, error) {
+			time.Sleep(time.Second)
+			return mq.TxCommit, nil
+		})
+		must(err)
+
+		orphan := driver.Outgoing{To: driver.Address{Topic: "t"}, Message: driver.Message{ID: "m", Body: []byte("a"), Timestamp: time.Now()}}
+		must(broker.adopt(ctx, &orphan))
+		must(broker.adopt(ctx, &orphan))
+		d.expect(time.Hour, "a#1@1m0s")
+	})
+}
