@@ -5,6 +5,7 @@ import (
 	"math"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -12,9 +13,13 @@ import (
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
-// ackPatience is how long finished deliveries wait for an earlier one, in the
-// hope of sharing its acknowledgement.
-const ackPatience = time.Millisecond
+// Each acknowledgement is a write to the queue's log, however much it covers.
+// So while they follow each other within ackPatience, finished deliveries wait
+// for that long at most, until they make up a share of the window.
+const (
+	ackPatience = 4 * time.Millisecond
+	ackShare    = 4
+)
 
 // feed is one consuming channel, and so one [driver.Source].
 type feed struct {
@@ -27,7 +32,9 @@ type feed struct {
 
 	settling    sync.Mutex // keeps settlements in order; taken before mu
 	settlements []wire.Settlement
-	unsynced    int // settlements since the queue last answered
+	acked       time.Time    // when the last acknowledgement was sent
+	quota       atomic.Int64 // how many deliveries are worth one
+	unsynced    int          // settlements since the queue last answered
 	late        *time.Timer
 	lateArmed   bool
 
@@ -95,6 +102,9 @@ func (f *feed) passOn() {
 	}
 }
 
+// fitWindow says how many deliveries the broker will send without an acknowledgement.
+func (f *feed) fitWindow(n int) { f.quota.Store(int64(n / ackShare)) }
+
 func (f *feed) setGate(n int) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -125,10 +135,12 @@ func (f *feed) settle(acks, releases []driver.Receipt) {
 			f.finish(r.Tag)
 		}
 	}
-	out = f.acknowledge(out, false)
+	if now := time.Now(); int64(f.finished) >= f.quota.Load() || !f.lateArmed && now.Sub(f.acked) > ackPatience {
+		out, f.acked = f.acknowledge(out, false), now
+	}
 	if waiting := f.finished > 0; waiting && !f.lateArmed {
 		f.late.Reset(ackPatience)
-	} else if !waiting && f.lateArmed {
+	} else if !waiting {
 		f.late.Stop()
 	}
 	f.lateArmed = f.finished > 0
@@ -141,7 +153,7 @@ func (f *feed) acknowledgeAll() {
 	f.settling.Lock()
 	defer f.settling.Unlock()
 	f.late.Stop()
-	f.lateArmed = false
+	f.lateArmed, f.acked = false, time.Now()
 	f.mu.Lock()
 	out := f.acknowledge(f.settlements[:0], true)
 	f.mu.Unlock()

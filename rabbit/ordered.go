@@ -145,6 +145,7 @@ func (o *ordered) consume(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
+		f.fitWindow(o.prefetch)
 		o.use(f)
 		if err := o.read(ctx, f); err != nil {
 			return err

@@ -45,6 +45,7 @@ func (m *member) joinShared(ctx context.Context, window int, private bool) (driv
 		return nil, err
 	}
 	s := &shared{member: m, feed: f, private: private, window: window, wake: make(chan struct{}, 1)}
+	f.fitWindow(window)
 	var first *mover
 	if err = s.add(ctx, window); err == nil {
 		first, err = m.claimBacklog(ctx) // before any group that subscribes later can
@@ -86,6 +87,7 @@ func (s *shared) SetWindow(n int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.window = min(n, math.MaxUint16)
+	s.feed.fitWindow(n)
 	nudge(s.wake)
 }
 

@@ -63,9 +63,10 @@ func (s *standIn) serve() {
 		if _, err := io.ReadFull(s, payload); err != nil {
 			return
 		}
-		if head[0] == frameHeader {
+		switch head[0] {
+		case frameHeader:
 			s.published <- Message{Properties: readProperties(string(payload[12:]))}
-		} else if head[0] == frameMethod {
+		case frameMethod:
 			if reply := replies[method(binary.BigEndian.Uint32(payload))]; reply != nil {
 				s.say(reply)
 			}
