@@ -1,7 +1,6 @@
 package mq
 
 import (
-	"bytes"
 	"sync"
 	"time"
 
@@ -168,16 +167,12 @@ func (s *subscription) dismissWorkers() {
 
 // start begins an attempt on l.
 func (s *subscription) start(l *lease) *attempt {
-	body := l.spareBody
-	if l.spareBody = nil; body == nil && len(l.Body) > 0 {
-		body = bytes.Clone(l.Body)
-	}
 	a := &attempt{
 		sub: s, session: l.session, source: l.Receipt.Source, lease: l, lane: l.lane,
 		id: l.ID, number: l.Attempts + 1, dueAt: l.DueAt,
 	}
 	a.delivery = Delivery{
-		Message: fromWire(&l.Message, body),
+		Message: fromWire(&l.Message, l.lendBody()),
 		Topic:   s.intake.Topic, Group: s.group,
 		Attempts: a.number, MaxAttempts: s.maxAttempts,
 		Timestamp:  l.Timestamp,

@@ -1,6 +1,7 @@
 package mq
 
 import (
+	"bytes"
 	"fmt"
 	"slices"
 	"sync"
@@ -14,9 +15,8 @@ import (
 // lease is a message that the broker has lent us, from its arrival until it is
 // acknowledged, handed back or lost. It is guarded by the subscription's mutex.
 type lease struct {
-	driver.Delivery // its Body is our copy, out of the handler's reach
-	body            *bufpool.Copy
-	spareBody       []byte // the driver's, for the first attempt
+	driver.Delivery
+	backup *bufpool.Copy // holds Body, once a handler has been given the driver's
 
 	session                    *session
 	received                   time.Time
@@ -48,8 +48,6 @@ var spareLeases = sync.Pool{New: func() any { return new(lease) }}
 func newLease(se *session, d *driver.Delivery, now time.Time) *lease {
 	l, _ := spareLeases.Get().(*lease)
 	l.Delivery, l.session, l.received = *d, se, now
-	l.body, l.spareBody = bufpool.Clone(d.Body), d.Body
-	l.Body = l.body.Bytes
 	l.suspect = l.Redeliveries >= redeliveriesToShuffle
 	if l.ID == "" {
 		l.ID = NewID()
@@ -67,11 +65,23 @@ func (l *lease) recycle() {
 	spareLeases.Put(l)
 }
 
-func (l *lease) dropBody() {
-	if l.body != nil {
-		l.body.Free()
+// lendBody returns a body that a handler may keep or change without harm to a retry.
+// The backup is made only now, so that there are few and they stay in the cache.
+func (l *lease) lendBody() []byte {
+	body := l.Body
+	if l.backup != nil {
+		return bytes.Clone(body)
 	}
-	l.body, l.Body, l.spareBody = nil, nil, nil
+	l.backup = bufpool.Clone(body)
+	l.Body = l.backup.Bytes
+	return body
+}
+
+func (l *lease) dropBody() {
+	if l.backup != nil {
+		l.backup.Free()
+	}
+	l.backup, l.Body = nil, nil
 }
 
 func (l *lease) unstarted() bool { return l.attempt == nil && l.copy == nil }
