@@ -124,7 +124,7 @@ func rocketRows(version4 bool) []row {
 			b.batch().with(shorter(2)).against(stock).level(),
 			b.retried(),
 			b.ordered(),
-			b.transactions().against(stock).wanting(times(1.3)),
+			b.transactions().on(txRocketServer).against(stock).wanting(times(1.3)),
 			b.delayed("delayed", "delayed by 3 s", 3*time.Second, 30_000).against(delayRivals...).slow(),
 			b.lateness(2*time.Second, 1000+250), // the timer's precision is a second
 		})

@@ -98,11 +98,19 @@ func (s *session) measureOn(t testbroker.T, on server, rows []row) error {
 // warmUp has mq and a peer publish and consume, until the broker's code is compiled.
 func (s *session) warmUp(ctx context.Context, at site, first row) error {
 	b := first.broker
-	r := b.publishing("", "")
+	rows := []row{b.publishing("", "")}
+	switch {
+	case first.server == txRocketServer:
+		rows = []row{first}
+	case b.isRocket:
+		rows = append(rows, b.consuming("", "").with(shorter(2)))
+	}
 	for until := time.Now().Add(scaled(b.warmUp, min(s.scale, 1))); at.private && time.Now().Before(until); {
 		for _, e := range []entrant{ours, b.plain} {
-			if _, err := runChild(ctx, s.specOf(at, r, e)); err != nil {
-				return err
+			for _, r := range rows {
+				if _, err := runChild(ctx, s.specOf(at, r, e)); err != nil {
+					return err
+				}
 			}
 		}
 	}

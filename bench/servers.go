@@ -26,6 +26,8 @@ const (
 	rabbitServer    server = "rabbit"
 	rocketServer    server = "rocket"
 	syncFlushServer server = "rocket-sync-flush"
+	// RocketMQ 5.5.1 spins a thread whenever it is idle, once it has ended a transaction.
+	txRocketServer  server = "rocket-transactions"
 	farRocketServer server = "rocket-far" // advertises the address of a proxy
 )
 
@@ -80,7 +82,7 @@ func (s server) start(t testbroker.T) site {
 		n := testbroker.StartRabbit(t, testbroker.RabbitOptions{TLS: ca})
 		reach(n.URL, n.TLSURL)
 		reachFar(n.Addr)
-	case rocketServer, syncFlushServer, farRocketServer:
+	case rocketServer, syncFlushServer, txRocketServer, farRocketServer:
 		b := testbroker.BrokerOptions{DefaultTiming: true, BehindProxy: s == farRocketServer}
 		// The stock client fails a send that a busy broker sheds, after 200 ms by default.
 		b.Properties = []string{"waitTimeMillsInSendQueue=10000", "osPageCacheBusyTimeOutMills=10000"}

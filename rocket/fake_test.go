@@ -155,7 +155,7 @@ func TestMalformedPages(t *testing.T) {
 		"a record from before the pull": {Fields: bounds, Body: append([]byte("\x00\x00\x00\x5b\xda\xa3\x20\xa7"), make([]byte, 83)...)},
 	} {
 		t.Run(name, func(t *testing.T) {
-			_, err := readPage(&reply, 5)
+			_, err := readPage(&reply, 5, nil)
 			wantError(t, err, remoting.ErrMalformed)
 		})
 	}

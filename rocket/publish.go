@@ -24,6 +24,9 @@ const (
 	maxBatchBytes  = 1 << 20
 	recordOverhead = 384
 
+	// largeBody is where batching a message costs the broker more in copies than it saves.
+	largeBody = 64 << 10
+
 	producerGroup = "mq"
 )
 
@@ -117,7 +120,7 @@ func (c *conn) pack(ctx context.Context, parcels []parcel, messages []*driver.Ou
 			continue
 		}
 		// The broker ignores a timer inside a batch, and loses a batch that has one.
-		alone := delayed || to.allowed == typeDelay || len(messages) == 1
+		alone := delayed || to.allowed == typeDelay || len(messages) == 1 || len(m.Body) >= largeBody
 		queue := unkeyed
 		if m.Key != "" || alone || left == 0 {
 			if queue, m.Err = to.choose(m.Key); m.Err != nil {

@@ -3,6 +3,7 @@ package rocket
 import (
 	"cmp"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -50,11 +51,11 @@ type queue struct {
 	finished int64
 	stored   int64
 
-	waiting      []driver.Delivery
-	waitingBytes int
-	lent         int
-	released     []int64
-	releasedAt   time.Time
+	waiting, room []driver.Delivery // waiting lies within room
+	waitingBytes  int
+	lent          int
+	released      []int64
+	releasedAt    time.Time
 
 	// turn numbers the pulls, so that of two answers to one only the first counts.
 	turn             int
@@ -109,7 +110,7 @@ func (q *queue) finish(offset int64) {
 // stop ends pulling and lending, and takes the queue's messages out of the window.
 func (q *queue) stop() {
 	r := q.member.receiver
-	q.stopped, q.waiting, q.waitingBytes = true, nil, 0
+	q.stopped, q.waiting, q.room, q.waitingBytes = true, nil, nil, 0
 	q.timer.Stop()
 	r.ready = slices.DeleteFunc(r.ready, func(other *queue) bool { return other == q })
 	r.lent -= q.lent
@@ -159,11 +160,13 @@ func (q *queue) ask(parks, recheck bool) {
 	}
 	// A connection that cannot send is broken, and its member starts afresh.
 	_ = s.Go(s.pullRequest(q.queueID, r.name, p), func(reply *remoting.Command, err error) {
+		room := pageRooms.Get().(*pageRoom)
+		defer room.free()
 		var got page
 		if err == nil {
-			got, err = readPage(reply, p.from)
+			got, err = readPage(reply, p.from, room.records[:])
 		}
-		deliveries := got.decode()
+		deliveries := got.decode(room.deliveries[:0])
 		nothing := err != nil || got.next == p.from && !got.reset
 		r.mu.Lock()
 		defer r.mu.Unlock()
@@ -182,12 +185,23 @@ func (q *queue) ask(parks, recheck bool) {
 	})
 }
 
-// decode returns the page's messages, and cuts the page short where they grow too large.
-func (p *page) decode() []driver.Delivery {
-	if len(p.records) == 0 {
-		return nil
-	}
-	deliveries, size := make([]driver.Delivery, 0, len(p.records)), 0
+// pageRoom is where a page is decoded. It is pooled, being larger than most pages.
+type pageRoom struct {
+	records    [pullCount]remoting.Record
+	deliveries [pullCount]driver.Delivery
+}
+
+var pageRooms = sync.Pool{New: func() any { return new(pageRoom) }}
+
+func (room *pageRoom) free() {
+	*room = pageRoom{}
+	pageRooms.Put(room)
+}
+
+// decode fills the empty deliveries with the page's messages, and cuts the page
+// short where they grow too large.
+func (p *page) decode(deliveries []driver.Delivery) []driver.Delivery {
+	size := 0
 	for i := range p.records {
 		record := &p.records[i]
 		if size > inflatedPerPull {
@@ -288,12 +302,16 @@ func (q *queue) add(deliveries []driver.Delivery) {
 		q.open[int64(d.Receipt.Tag)] = waiting
 		q.waitingBytes += len(d.Body)
 	}
-	if len(q.waiting) > 0 {
-		q.waiting = append(q.waiting, deliveries...)
-		return
+	if len(q.waiting) == 0 {
+		q.member.receiver.ready = append(q.member.receiver.ready, q)
 	}
-	q.waiting = deliveries
-	q.member.receiver.ready = append(q.member.receiver.ready, q)
+	if cap(q.waiting)-len(q.waiting) < len(deliveries) { // lending has eaten into it from the front
+		room := slices.Grow(q.room[:0], len(q.waiting)+len(deliveries))
+		q.room = append(room, q.waiting...)
+		clear(q.room[len(q.room):cap(q.room)])
+		q.waiting = q.room
+	}
+	q.waiting = append(q.waiting, deliveries...)
 }
 
 // putBack queues a released message to be lent again, in its place.

@@ -57,8 +57,8 @@ type page struct {
 	moved, reset bool
 }
 
-// readPage decodes the reply to a pull from an offset.
-func readPage(reply *remoting.Command, from int64) (p page, err error) {
+// readPage decodes the reply to a pull from an offset, into room if that suffices.
+func readPage(reply *remoting.Command, from int64, room []remoting.Record) (p page, err error) {
 	switch reply.Status() {
 	case remoting.OK, remoting.PullEmpty, remoting.PullAgain:
 	case remoting.PullMoved:
@@ -79,7 +79,7 @@ func readPage(reply *remoting.Command, from int64) (p page, err error) {
 	if reply.Status() != remoting.OK {
 		return p, nil
 	}
-	p.records = make([]remoting.Record, 0, min(p.next-from, pullCount))
+	p.records = room[:0]
 	for rest := reply.Body; len(rest) > 0; {
 		var r remoting.Record
 		if r, rest, err = remoting.NextRecord(rest); err != nil {
@@ -99,7 +99,7 @@ func (s *session) read(ctx context.Context, q queueID, group string, from int64,
 	if reply == nil {
 		return page{}, err
 	}
-	return readPage(reply, from)
+	return readPage(reply, from, nil)
 }
 
 // bound returns where a queue starts or ends, as code is GetMinOffset or GetMaxOffset.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -55,6 +56,10 @@ func (r *run) consume(ctx context.Context) error {
 	})
 	if err != nil {
 		return err
+	}
+	if strings.HasPrefix(r.URL, "rocketmq:") {
+		// It confirms a message before it puts it in its queue, and falls behind in that.
+		time.Sleep(time.Duration(r.Count) * 5 * time.Microsecond)
 	}
 	r.Publishers = 0
 	return r.withClient(ctx, func(c contender.Client) error {

@@ -5,7 +5,6 @@ import (
 	"crypto/sha1"
 	"encoding/base64"
 	"encoding/binary"
-	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
@@ -138,24 +137,6 @@ func (c *Command) decodeBinary(header []byte) error {
 	}
 	if in.failed {
 		return fmt.Errorf("%w: a header whose lengths do not add up", ErrMalformed)
-	}
-	return nil
-}
-
-func (c *Command) decodeJSON(header []byte) error {
-	var h struct {
-		Code         *int
-		Version      Version
-		Opaque, Flag int32
-		Remark       string
-		ExtFields    map[string]string
-	}
-	if err := json.Unmarshal(header, &h); err != nil || h.Code == nil {
-		return fmt.Errorf("%w: a header that is not RocketMQ's JSON", ErrMalformed)
-	}
-	c.Code, c.Version, c.opaque, c.flag, c.Remark = *h.Code, h.Version, h.Opaque, h.Flag, h.Remark
-	for name, value := range h.ExtFields {
-		c.Fields = append(c.Fields, Field{name, value})
 	}
 	return nil
 }

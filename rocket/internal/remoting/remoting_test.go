@@ -11,6 +11,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/apache/rocketmq-client-go/v2/primitive"
@@ -68,6 +69,29 @@ func TestJSONHeader(t *testing.T) {
 	// Without a code, it would pass for a confirm.
 	if _, err := ReadCommand(bytes.NewReader(jsonFrame(`{"flag":1,"opaque":7}`))); !errors.Is(err, ErrMalformed) {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestScannerAgreesWithPackageJSON(t *testing.T) {
+	const usual = `{"code":0,"extFields":{"maxOffset":"9","nextBeginOffset":"5"},"flag":1,"language":"JAVA","opaque":7,` +
+		`"remark":"FOUND","serializeTypeCurrentRPC":"JSON","version":515}`
+	if !new(Command).scanJSON(usual) {
+		t.Fatal("the usual header takes the slow way")
+	}
+	random := rand.New(rand.NewPCG(7, 8))
+	for range 5000 {
+		header := []byte(usual)
+		header[random.IntN(len(header))] = "\"\\{},:-1a \xff"[random.IntN(11)]
+		var quick, slow Command
+		if quick.scanJSON(string(header)) {
+			err := slow.unmarshalJSON(header)
+			for _, c := range []*Command{&quick, &slow} {
+				slices.SortFunc(c.Fields, func(a, b Field) int { return strings.Compare(a.Name, b.Name) })
+			}
+			if err != nil || !sameCommand(&quick, &slow) {
+				t.Fatalf("%s was scanned as %+v, and unmarshalled as %+v, %v", header, quick, slow, err)
+			}
+		}
 	}
 }
 
