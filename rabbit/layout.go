@@ -94,10 +94,10 @@ func parseByTopic(params driver.Params, key string) (map[string][]string, error)
 type place struct {
 	name          string // unique, and the stem of what is made for it
 	exchange, key string
-	queue         string // of a group
-	theirs        bool   // the exchange or queue that is published to belongs to others
-	needs         []resource
-	bindings      []string // the keys that bind a queue to the topic's exchange
+	queue         string     // of a group
+	theirs        bool       // the exchange or queue that is published to belongs to others
+	needs         []resource // a topic's start with its exchange
+	bindings      []string   // the keys that bind a queue to the topic's exchange
 }
 
 // place returns a topic's place, or a group's.

@@ -57,8 +57,9 @@ type destination struct {
 type route struct {
 	place
 	*declaration
-	word   string      // names the destination in the ladder
-	proven atomic.Bool // a message has gone this way without closing its channel
+	word       string      // names the destination in the ladder
+	ifReturned []resource  // are not declared unless a message comes back
+	proven     atomic.Bool // a message has gone this way without closing its channel
 }
 
 // declaration is one try at declaring resources. err is set before done is closed.
@@ -112,7 +113,11 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 	r.word = ladder.Word(r.name)
 	if to.Group == "" {
 		_, backlog := o.client.backlog(to.Topic)
-		r.needs = slices.Concat(backlog, r.needs)
+		if all := slices.Concat(backlog, r.needs); to.delayed || r.theirs {
+			r.needs = all
+		} else { // most topics have a group, and then their exchange is enough
+			r.needs, r.ifReturned = r.needs[:1], all
+		}
 	}
 	if to.delayed {
 		r.needs = append(r.needs, r.relay()...)

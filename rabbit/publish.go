@@ -140,7 +140,7 @@ func (s *shipment) sendTogether(parcels []parcel, alone bool) {
 		}
 	}
 	if alone {
-		s.publishApart(s.wire)
+		s.publishAlone(parcels[0].route)
 	} else {
 		s.publish(s.wire)
 	}
@@ -159,6 +159,18 @@ func (s *shipment) sendTogether(parcels []parcel, alone bool) {
 		}
 	}
 	clear(s.wire)
+}
+
+func (s *shipment) publishAlone(way *route) {
+	s.publishApart(s.wire)
+	if len(s.wire) == 0 || way.ifReturned == nil || !errors.Is(s.wire[0].Err, wire.ErrReturned) {
+		return
+	}
+	if err := s.declare(nil, way.ifReturned).wait(s.client.life); err != nil {
+		s.wire[0].Err = fmt.Errorf("%w: %w", wire.ErrNotSent, err)
+		return
+	}
+	s.publishApart(s.wire)
 }
 
 func (s *shipment) encode(p *parcel) (m wire.Message, err error) {
@@ -197,6 +209,8 @@ func (s *shipment) explain(p parcel, err error, alone bool) error {
 		}
 	case returned && p.route.theirs && p.route.queue == "" && p.path == ladder.Path{}:
 		return fmt.Errorf("%w: exchange %q, routing key %q: %w", driver.ErrRejected, p.route.exchange, p.route.key, err)
+	case errors.Is(err, wire.ErrNotSent) && (errors.Is(err, driver.ErrDenied) || errors.Is(err, driver.ErrInvalid)):
+		return err // from declaring
 	case returned, alone && code == amqp.NotFound:
 		s.doubt()
 		verdict = driver.ErrUnavailable
