@@ -113,15 +113,28 @@ func stored(result *primitive.SendResult, err error) error {
 	return err
 }
 
+// routed repeats a send that found a topic's queues before the stock client had
+// stored their broker's address, as its first concurrent sends can.
+func routed(send func() error) error {
+	err := send()
+	for try := 0; try < 100 && err != nil && strings.Contains(err.Error(), "route info not found"); try++ {
+		time.Sleep(time.Millisecond)
+		err = send()
+	}
+	return err
+}
+
 func (c *stock) Publish(ctx context.Context, topic string, m Message) error {
 	if !c.Transactional {
-		return stored(c.producer.SendSync(ctx, m.stock(topic)))
+		return routed(func() error { return stored(c.producer.SendSync(ctx, m.stock(topic))) })
 	}
-	result, err := c.tx.SendMessageInTransaction(ctx, m.stock(topic))
-	if err != nil {
-		return err
-	}
-	return stored(result.SendResult, nil)
+	return routed(func() error {
+		result, err := c.tx.SendMessageInTransaction(ctx, m.stock(topic))
+		if err != nil {
+			return err
+		}
+		return stored(result.SendResult, nil)
+	})
 }
 
 func (c *stock) PublishBatch(ctx context.Context, topic string, batch []Message) error {
@@ -129,7 +142,7 @@ func (c *stock) PublishBatch(ctx context.Context, topic string, batch []Message)
 	for i, m := range batch {
 		msgs[i] = m.stock(topic)
 	}
-	return stored(c.producer.SendSync(ctx, msgs...))
+	return routed(func() error { return stored(c.producer.SendSync(ctx, msgs...)) })
 }
 
 func (c *stock) PublishAsync(ctx context.Context, topic string, m Message, done func(error)) {
