@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -62,11 +61,11 @@ func (h *history) giveUp(cause error) error {
 	return cause
 }
 
-// newConfirmation copies out, so that the caller's buffers are free even if it
-// stops waiting while the driver reads the message.
+// newConfirmation copies the body, so that the caller's buffer is free even if it
+// stops waiting while the driver reads the message. Nobody may change the headers.
 func (p *publisher) newConfirmation(out *driver.Outgoing) *Confirmation {
 	c := &Confirmation{publisher: p, id: out.ID, size: out.Size(), out: *out, body: bufpool.Clone(out.Body)}
-	c.out.Body, c.out.Headers = c.body.Bytes, maps.Clone(out.Headers)
+	c.out.Body = c.body.Bytes
 	return c
 }
 

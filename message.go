@@ -102,14 +102,14 @@ func reserved(header string) bool { return strings.HasPrefix(header, driver.Rese
 
 func (c *Client) maxMessageSize() int { return c.caps.MaxSize - reservedSize }
 
-// toWire checks msg and fills out, which shares its headers and body.
+// toWire checks msg and fills out, which shares only its body.
 func (c *Client) toWire(topic string, msg *Message, now time.Time, out *driver.Outgoing) error {
 	if err := msg.validate(topic, now); err != nil {
 		return err
 	}
 	*out = driver.Outgoing{
 		To:      driver.Address{Topic: topic},
-		Message: driver.Message{ID: msg.ID, Key: msg.Key, Tag: msg.Tag, Headers: msg.Headers, Body: msg.Body, Timestamp: now},
+		Message: driver.Message{ID: msg.ID, Key: msg.Key, Tag: msg.Tag, Headers: maps.Clone(msg.Headers), Body: msg.Body, Timestamp: now},
 	}
 	if msg.DeliverAt.After(now) {
 		out.DueAt = msg.DeliverAt
@@ -145,10 +145,15 @@ func fromWire(m *driver.Message, body []byte) Message {
 
 // without returns a copy of headers less those with a prefix, or nil for none.
 func without(headers map[string]string, prefix string) map[string]string {
-	rest := maps.Clone(headers)
-	maps.DeleteFunc(rest, func(name, _ string) bool { return strings.HasPrefix(name, prefix) })
-	if len(rest) == 0 {
-		return nil
+	var rest map[string]string
+	for name, value := range headers {
+		if strings.HasPrefix(name, prefix) {
+			continue
+		}
+		if rest == nil {
+			rest = make(map[string]string, len(headers))
+		}
+		rest[name] = value
 	}
 	return rest
 }

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"sync"
 	"time"
 
@@ -172,7 +171,7 @@ func (t *txProducer) store(ctx context.Context, x *tx) (err error) {
 		x.out = driver.Outgoing{}
 	} else if err = t.vet(ctx, &x.out); err == nil {
 		err = t.storeHalf(ctx, &half)
-		x.out.Body, x.out.Headers = bytes.Clone(x.out.Body), maps.Clone(x.out.Headers)
+		x.out.Body = bytes.Clone(x.out.Body)
 	}
 
 	if err != nil {
