@@ -34,8 +34,9 @@ var Driver driver.Driver = nsqDriver{}
 func init() { driver.Register("nsq", Driver) }
 
 const (
-	// pipeline lets one batch be encoded and sent while nsqd stores another.
-	pipeline = 2
+	// pipeline spares a batch the wait for a distant nsqd to answer the last. Any
+	// deeper, and batches to a near one grow small.
+	pipeline = 4
 
 	pingHeadStart = 100 * time.Millisecond
 )

@@ -13,7 +13,7 @@ import (
 	"github.com/mq/mq/nsq/internal/wire"
 )
 
-var plans = sync.Pool{New: func() any { return new(plan) }}
+var plans = sync.Pool{New: func() any { return &plan{topics: map[driver.Address]string{}} }}
 
 // plan turns a batch into as few commands as it can.
 type plan struct {
@@ -21,6 +21,9 @@ type plan struct {
 	heads    []byte // the envelopes, without their bodies
 	commands []int  // where in entries each command starts
 	request  wire.Request
+
+	// topics saves deriving a name, which may take a hash, for every message.
+	topics map[driver.Address]string
 }
 
 type entry struct {
@@ -42,7 +45,7 @@ func (p *plan) admit(s *settings, n *node, batch []*driver.Outgoing) {
 	)
 	for _, m := range batch {
 		if m.To != to {
-			to, topic, bare = m.To, topicFor(m.To), s.goesBare(m.To)
+			to, topic, bare = m.To, p.topicFor(m.To), s.goesBare(m.To)
 		}
 		e := entry{message: m, topic: topic, headAt: len(p.heads)}
 		if !bare {
@@ -62,6 +65,20 @@ func (p *plan) admit(s *settings, n *node, batch []*driver.Outgoing) {
 		}
 		p.entries = append(p.entries, e)
 	}
+}
+
+func (p *plan) topicFor(to driver.Address) string {
+	const mostKept = 256
+	if to.Group == "" {
+		return to.Topic
+	}
+	if p.topics[to] == "" {
+		if len(p.topics) == mostKept {
+			clear(p.topics)
+		}
+		p.topics[to] = topicFor(to)
+	}
+	return p.topics[to]
 }
 
 // encode writes the request, and reports whether there is anything in it.

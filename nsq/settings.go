@@ -40,8 +40,11 @@ const (
 	stockMaxMsgSize    = 1 << 20
 	stockMaxBodySize   = 5 << 20
 	stockMaxReqTimeout = time.Hour
-	stockMaxBuffer     = 64 << 10
 )
+
+// defaultOutputBuffer has nsqd send a window of small messages in several parts,
+// so that we work on one while it fills the next.
+const defaultOutputBuffer = 32 << 10
 
 type settings struct {
 	*driver.Config
@@ -76,7 +79,7 @@ func readSettings(cfg driver.Config) (*settings, error) {
 	s.maxMsgSize, errs[5] = p.Int(keyMaxMsgSize, 0, 1<<10, math.MaxInt32)
 	s.maxBodySize, errs[6] = p.Int(keyMaxBodySize, stockMaxBodySize, 1, math.MaxInt32)
 	s.maxReqTimeout, errs[7] = p.Duration(keyMaxReqTimeout, stockMaxReqTimeout)
-	s.outputBuffer, errs[8] = p.Int(keyOutputBuffer, stockMaxBuffer, 64, 16<<20)
+	s.outputBuffer, errs[8] = p.Int(keyOutputBuffer, defaultOutputBuffer, 64, 16<<20)
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}

@@ -50,7 +50,6 @@ func newSource(n *node, q queue, socket *wire.Conn, cutoff int64) *source {
 	return &source{
 		node: n, queue: q, socket: socket, joined: time.Now(), cutoff: cutoff,
 		replies: make(chan struct{}, 1), ended: make(chan struct{}),
-		pace: pace{streaming: true},
 	}
 }
 
