@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"runtime"
 	"sync"
 	"time"
 
@@ -14,7 +15,7 @@ import (
 )
 
 const (
-	readBuffer = 32 << 10
+	readBuffer = 64 << 10
 	// keptBuffer is the largest write buffer that outlives its use.
 	keptBuffer = 4 << 20
 )
@@ -205,13 +206,18 @@ func (c *Conn) read() {
 
 func (c *Conn) write() {
 	var batch []byte
+	crowded := false
 	for {
 		select {
 		case <-c.queued:
 		case <-c.done:
 			return
 		}
+		if crowded {
+			runtime.Gosched() // requests that are ready to be made join this write
+		}
 		c.mu.Lock()
+		crowded = len(c.pending) > 1
 		batch, c.out = c.out, batch[:0]
 		c.mu.Unlock()
 		if len(batch) == 0 {
