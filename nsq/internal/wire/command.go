@@ -42,7 +42,7 @@ type Request struct {
 	// The Publisher's.
 	result   Result
 	answered chan struct{}
-	timeout  *time.Timer
+	deadline time.Time
 }
 
 // insert is a body that belongs before bytes[at].

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,9 +14,15 @@ import (
 	"github.com/mq/mq/driver"
 )
 
-// lastWords is how long the reader gets after a write fails: nsqd may have hung
-// up because of a command, and said which.
-const lastWords = 100 * time.Millisecond
+const (
+	// lastWords is how long the reader gets after a write fails: nsqd may have hung
+	// up because of a command, and said which.
+	lastWords = 100 * time.Millisecond
+
+	// A pipeline of small requests fits the socket's buffer, so their writes need
+	// no interrupting.
+	smallRequest = 2 << 10
+)
 
 // Result splits a [Request]'s commands into four runs, any of them empty: those
 // confirmed, one refused, those in doubt, and those that nsqd never executed.
@@ -39,6 +46,9 @@ type Publisher struct {
 	mu      sync.Mutex
 	waiting []*Request
 	err     error
+
+	// watchdog times the oldest request. A timer for each would slow a lone publish.
+	watchdog *time.Timer
 }
 
 // NewPublisher takes over conn. lost is called if it ends other than by Close.
@@ -59,24 +69,22 @@ func NewPublisher(conn *Conn, lost func(error)) *Publisher {
 // or the write timeout ends first, so does the connection.
 func (p *Publisher) Do(ctx context.Context, r *Request) Result {
 	if r.answered == nil {
-		r.answered, r.timeout = make(chan struct{}, 1), time.NewTimer(p.conn.login.WriteTimeout)
+		r.answered = make(chan struct{}, 1)
 	}
-	defer r.timeout.Stop()
-	defer context.AfterFunc(ctx, func() { p.drop(driver.ErrClosed) })()
-
-	patience := p.conn.login.WriteTimeout
+	if r.length() > smallRequest {
+		defer context.AfterFunc(ctx, func() { p.drop(driver.ErrClosed) })()
+	}
 	written, queued, err := p.send(r)
 	if !queued {
 		return Result{Err: err}
 	}
 	if err != nil {
-		patience = lastWords
+		defer time.AfterFunc(lastWords, p.conn.Close).Stop()
 	}
-	r.timeout.Reset(patience)
 	select {
 	case <-r.answered:
-	case <-r.timeout.C:
-		p.drop(fmt.Errorf("no reply within %v", patience))
+	case <-ctx.Done():
+		p.drop(driver.ErrClosed)
 		<-r.answered
 	}
 
@@ -93,8 +101,11 @@ func (p *Publisher) send(r *Request) (written int, queued bool, err error) {
 
 	p.mu.Lock()
 	if err = p.err; err == nil {
-		r.result = Result{}
+		r.result, r.deadline = Result{}, time.Now().Add(p.conn.login.WriteTimeout)
 		p.waiting = append(p.waiting, r)
+		if p.watchdog == nil {
+			p.watchdog = time.AfterFunc(p.conn.login.WriteTimeout, p.checkOldest)
+		}
 	}
 	p.mu.Unlock()
 	if err != nil {
@@ -104,6 +115,19 @@ func (p *Publisher) send(r *Request) (written int, queued bool, err error) {
 		p.condemn(err)
 	}
 	return written, true, err
+}
+
+func (p *Publisher) checkOldest() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.waiting) == 0 {
+		p.watchdog = nil
+	} else if left := time.Until(p.waiting[0].deadline); left > 0 {
+		p.watchdog.Reset(left)
+	} else {
+		p.err = cmp.Or(p.err, fmt.Errorf("no reply within %v", p.conn.login.WriteTimeout))
+		p.conn.Close()
+	}
 }
 
 func (p *Publisher) read() error {
@@ -165,6 +189,9 @@ func (p *Publisher) failWaiting(cause error) error {
 		r.answered <- struct{}{}
 	}
 	p.waiting = nil
+	if p.watchdog != nil {
+		p.watchdog.Stop()
+	}
 	return p.err
 }
 
@@ -176,9 +203,7 @@ func (r Refusal) isFatal() bool {
 func (p *Publisher) condemn(cause error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.err == nil {
-		p.err = cause
-	}
+	p.err = cmp.Or(p.err, cause)
 }
 
 func (p *Publisher) drop(cause error) {
