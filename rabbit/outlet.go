@@ -2,7 +2,6 @@ package rabbit
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -34,8 +33,8 @@ type outlet struct {
 	known        atomic.Pointer[knowledge]
 
 	mu    sync.Mutex
-	main  *wire.Publisher
-	spare []*wire.Publisher
+	main  *lane
+	spare []*lane
 }
 
 // knowledge is replaced as a whole when any of it proves wrong.
@@ -211,62 +210,6 @@ func (d *declaration) wait(ctx context.Context) error {
 		return d.err
 	case <-ctx.Done():
 		return classify(ctx.Err())
-	}
-}
-
-// publish sends messages on the channel that all batches share.
-func (o *outlet) publish(messages []wire.Publication) {
-	if len(messages) == 0 {
-		return
-	}
-	var err error
-	o.mu.Lock()
-	if o.main == nil || o.main.Err() != nil {
-		o.main, err = o.renew(o.main)
-	}
-	p := o.main
-	o.mu.Unlock()
-	publishOn(p, err, messages)
-}
-
-// publishApart sends messages on a channel of their own, whose closing harms no others.
-func (o *outlet) publishApart(messages []wire.Publication) {
-	var p *wire.Publisher
-	var err error
-	o.mu.Lock()
-	if last := len(o.spare) - 1; last >= 0 {
-		p, o.spare = o.spare[last], o.spare[:last]
-	}
-	o.mu.Unlock()
-	if p == nil || p.Err() != nil {
-		p, err = o.renew(p)
-	}
-	publishOn(p, err, messages)
-	if err == nil {
-		o.mu.Lock()
-		o.spare = append(o.spare, p)
-		o.mu.Unlock()
-	}
-}
-
-func (o *outlet) renew(ended *wire.Publisher) (*wire.Publisher, error) {
-	if ended != nil {
-		ended.Close()
-	}
-	p, err := o.NewPublisher(o.client.life)
-	if errors.Is(err, wire.ErrTimeout) && o.Alarm() == nil {
-		_ = o.Close()
-	}
-	return p, err
-}
-
-func publishOn(p *wire.Publisher, err error, messages []wire.Publication) {
-	if err == nil {
-		p.Publish(messages)
-		return
-	}
-	for i := range messages {
-		messages[i].Err = fmt.Errorf("%w: %w", wire.ErrNotSent, err)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -46,6 +47,7 @@ type batch struct {
 type Publisher struct {
 	*Channel
 	sending sync.Mutex // keeps pending in the order of the wire
+	nacked  atomic.Bool
 
 	mu         sync.Mutex
 	pending    []*Publication // nil once confirmed
@@ -63,6 +65,9 @@ func (c *Conn) NewPublisher(ctx context.Context) (*Publisher, error) {
 	p.Channel = ch
 	return p, nil
 }
+
+// HasNacked reports whether a queue has refused any message.
+func (p *Publisher) HasNacked() bool { return p.nacked.Load() }
 
 // Publish sends messages in one write, persistent and mandatory, and returns
 // when each has its result. Closing the connection interrupts it.
@@ -164,6 +169,7 @@ func (p *Publisher) confirmed(tag uint64, multiple, stored bool) {
 		}
 		if !stored {
 			m.Err = ErrNacked
+			p.nacked.Store(true)
 		}
 		b := m.batch
 		m.batch, covered[i] = nil, nil

@@ -1,0 +1,79 @@
+package rabbit
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/mq/mq/rabbit/internal/wire"
+)
+
+// lane is a publishing channel. It is given up after a nack: on 3.10, a channel
+// that first met a queue while that had no leader refuses its messages for ever.
+type lane struct {
+	*wire.Publisher
+	users sync.WaitGroup
+}
+
+// publish sends messages on the lane that all batches share.
+func (o *outlet) publish(messages []wire.Publication) {
+	if len(messages) == 0 {
+		return
+	}
+	o.mu.Lock()
+	l, err := o.enter(o.main)
+	o.main = l
+	o.mu.Unlock()
+	l.publish(messages, err)
+}
+
+// publishApart sends messages on a lane of their own, whose closing harms no others.
+func (o *outlet) publishApart(messages []wire.Publication) {
+	var l *lane
+	o.mu.Lock()
+	if last := len(o.spare) - 1; last >= 0 {
+		l, o.spare = o.spare[last], o.spare[:last]
+	}
+	o.mu.Unlock()
+	l, err := o.enter(l)
+	if l.publish(messages, err); err == nil {
+		o.mu.Lock()
+		o.spare = append(o.spare, l)
+		o.mu.Unlock()
+	}
+}
+
+// enter returns l, or its replacement, for one call of publish.
+func (o *outlet) enter(l *lane) (*lane, error) {
+	if old := l; old != nil && (old.Err() != nil || old.HasNacked()) {
+		o.client.spawn(func() {
+			old.users.Wait()
+			old.Close()
+		})
+		l = nil
+	}
+	if l == nil {
+		p, err := o.NewPublisher(o.client.life)
+		if errors.Is(err, wire.ErrTimeout) && o.Alarm() == nil {
+			_ = o.Close()
+		}
+		if err != nil {
+			return nil, err
+		}
+		l = &lane{Publisher: p}
+	}
+	l.users.Add(1)
+	return l, nil
+}
+
+// publish takes the error of enter, with which there is no lane.
+func (l *lane) publish(messages []wire.Publication, err error) {
+	if err == nil {
+		defer l.users.Done()
+		l.Publish(messages)
+		return
+	}
+	for i := range messages {
+		messages[i].Err = fmt.Errorf("%w: %w", wire.ErrNotSent, err)
+	}
+}
