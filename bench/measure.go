@@ -98,18 +98,18 @@ func (s *session) measureOn(t testbroker.T, on server, rows []row) error {
 // warmUp has mq and a peer publish and consume, until the broker's code is compiled.
 func (s *session) warmUp(ctx context.Context, at site, first row) error {
 	b := first.broker
-	rows := []row{b.publishing("", "")}
+	rows, entrants := []row{b.publishing("", "")}, []entrant{ours, b.plain}
 	switch {
 	case first.server == txRocketServer:
-		rows = []row{first}
+		rows, entrants = []row{first}, entrants[:1] // the stock client does not confirm its commits
 	case b.isRocket:
 		rows = append(rows, b.consuming("", "").with(shorter(2)))
 	}
 	for until := time.Now().Add(scaled(b.warmUp, min(s.scale, 1))); at.private && time.Now().Before(until); {
-		for _, e := range []entrant{ours, b.plain} {
+		for _, e := range entrants {
 			for _, r := range rows {
 				if _, err := runChild(ctx, s.specOf(at, r, e)); err != nil {
-					return err
+					return fmt.Errorf("%s: %w", e.name, err)
 				}
 			}
 		}

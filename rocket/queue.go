@@ -306,8 +306,8 @@ func (q *queue) add(deliveries []driver.Delivery) {
 		q.member.receiver.ready = append(q.member.receiver.ready, q)
 	}
 	if cap(q.waiting)-len(q.waiting) < len(deliveries) { // lending has eaten into it from the front
-		room := slices.Grow(q.room[:0], len(q.waiting)+len(deliveries))
-		q.room = append(room, q.waiting...)
+		q.room = slices.Grow(q.room[:0], len(q.waiting)+len(deliveries))
+		q.room = append(q.room, q.waiting...)
 		clear(q.room[len(q.room):cap(q.room)])
 		q.waiting = q.room
 	}
