@@ -56,9 +56,10 @@ type destination struct {
 type route struct {
 	place
 	*declaration
-	word       string      // names the destination in the ladder
-	ifReturned []resource  // are not declared unless a message comes back
-	proven     atomic.Bool // a message has gone this way without closing its channel
+	word       string       // names the destination in the ladder
+	ifReturned []resource   // are not declared unless a message comes back
+	proven     atomic.Bool  // a message has gone this way without closing its channel
+	refusedAt  atomic.Int64 // when a queue last refused a message twice, in Unix nanoseconds
 }
 
 // declaration is one try at declaring resources. err is set before done is closed.

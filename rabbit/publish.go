@@ -13,9 +13,17 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
 	"github.com/mq/mq/rabbit/internal/header"
 	"github.com/mq/mq/rabbit/internal/ladder"
 	"github.com/mq/mq/rabbit/internal/wire"
+)
+
+const (
+	// dyingTime is enough for the broker to unbind a queue that is going.
+	dyingTime = 200 * time.Millisecond
+	// refusalTime is how long a topic counts as having a full queue.
+	refusalTime = time.Minute
 )
 
 // shipment is one batch on its way.
@@ -24,6 +32,7 @@ type shipment struct {
 	knowledge *knowledge
 	parcels   []parcel
 	wire      []wire.Publication // for the parcels that are being sent, in step with them
+	ways      []*route           // likewise
 }
 
 type parcel struct {
@@ -53,7 +62,7 @@ func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	s.send(ready)
 	s.send(awaitDeclarations(ctx, s.parcels[len(ready):]))
 	clear(s.parcels)
-	*s = shipment{parcels: s.parcels[:0], wire: s.wire}
+	*s = shipment{parcels: s.parcels[:0], wire: s.wire, ways: s.ways}
 	shipments.Put(s)
 }
 
@@ -131,12 +140,12 @@ func (s *shipment) send(rest []parcel) {
 }
 
 func (s *shipment) sendTogether(parcels []parcel, alone bool) {
-	s.wire = s.wire[:0]
+	s.wire, s.ways = s.wire[:0], s.ways[:0]
 	for i := range parcels {
 		p := &parcels[i]
 		var m wire.Message
 		if m, p.Err = s.encode(p); p.Err == nil {
-			s.wire = append(s.wire, wire.Publication{Message: m})
+			s.wire, s.ways = append(s.wire, wire.Publication{Message: m}), append(s.ways, p.route)
 		}
 	}
 	if alone {
@@ -144,6 +153,7 @@ func (s *shipment) sendTogether(parcels []parcel, alone bool) {
 	} else {
 		s.publish(s.wire)
 	}
+	s.retryNacked()
 	results := s.wire
 	for _, p := range parcels {
 		if p.Err != nil {
@@ -159,6 +169,7 @@ func (s *shipment) sendTogether(parcels []parcel, alone bool) {
 		}
 	}
 	clear(s.wire)
+	clear(s.ways)
 }
 
 func (s *shipment) publishAlone(way *route) {
@@ -171,6 +182,31 @@ func (s *shipment) publishAlone(way *route) {
 		return
 	}
 	s.publishApart(s.wire)
+}
+
+// retryNacked gives messages to a topic a second try, because a broadcast
+// subscriber's queue refuses them as it dies. The topic's other queues get them
+// twice, so a topic whose refusals have proved real gets no such try.
+func (s *shipment) retryNacked() {
+	var indexes []int
+	var again []wire.Publication
+	for i, way := range s.ways {
+		toTopic := way.queue == "" && s.wire[i].Exchange != ladderName
+		if toTopic && errors.Is(s.wire[i].Err, wire.ErrNacked) && time.Since(time.Unix(0, way.refusedAt.Load())) > refusalTime {
+			indexes, again = append(indexes, i), append(again, s.wire[i])
+		}
+	}
+	if again == nil || backoff.Sleep(s.client.life, dyingTime) != nil {
+		return
+	}
+	s.publishApart(again)
+	for j, i := range indexes {
+		if err := again[j].Err; errors.Is(err, wire.ErrNacked) {
+			s.ways[i].refusedAt.Store(time.Now().UnixNano())
+		} else if !errors.Is(err, wire.ErrNotSent) {
+			s.wire[i].Err = err
+		}
+	}
 }
 
 func (s *shipment) encode(p *parcel) (m wire.Message, err error) {
