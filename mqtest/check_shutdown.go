@@ -82,7 +82,7 @@ func shutdownCostsNoAttempt(t *trial) {
 	g.await(member.publish(g.topic, message("order"))...)
 
 	t.wantError(t.briefly("Shutdown", member.Shutdown), context.DeadlineExceeded, "Shutdown under a stuck handler")
-	next(t, cancelled, "the handler to be cancelled")
+	t.wantError(next(t, cancelled, "the handler to be cancelled"), mq.ErrClosed, "the stuck handler's context")
 
 	heir := t.open()
 	heir.consume(g.topic, billing, nil, mq.WithMaxAttempts(1)).expectAttempts("order", 1)

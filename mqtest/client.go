@@ -31,9 +31,9 @@ func (t *trial) open(opts ...mq.Option) *client {
 }
 
 // openTapped is open with hooks between mq and the driver.
-func (t *trial) openTapped(hooks tap.Hooks, opts ...mq.Option) *client {
+func (t *trial) openTapped(hooks tap.Hooks) *client {
 	t.Helper()
-	return t.openOn(tap.Driver(t.Driver, hooks), opts...)
+	return t.openOn(tap.Driver(t.Driver, hooks))
 }
 
 // openFaulty is open for a client whose network the check will break.
