@@ -10,9 +10,9 @@ import (
 	"github.com/mq/mq"
 )
 
-// A fault excuses the duplicate of a message that was under way from faultLead
-// before it, since RocketMQ saves its offsets only every 5 s, until faultTail after
-// it, by when the clients have noticed a silent one.
+// A message is near a fault if the two meet between its publish and its last
+// delivery. The fault counts from faultLead before it, since RocketMQ saves its
+// offsets only every 5 s, until faultTail after it, by when a silent one is noticed.
 const (
 	faultLead = 6 * time.Second
 	faultTail = 7 * time.Second
@@ -33,6 +33,7 @@ type period struct{ from, to int64 }
 
 type entry struct {
 	started, finished int64 // the first of each
+	lastFinished      int64
 	notBefore         int64 // when its retry may come
 	finishes          int
 	result            string // of its publish, or none if the producer died in it
@@ -60,6 +61,7 @@ func (l *ledger) record(event string, number int, at int64) {
 		e.notBefore = min(cmp.Or(e.notBefore, at), at)
 	case eventFinished:
 		e.finished, l.lastFinish = min(cmp.Or(e.finished, at), at), max(l.lastFinish, at)
+		e.lastFinished = max(e.lastFinished, at)
 		e.finishes++
 	case eventEarly:
 		e.early = true
@@ -110,7 +112,7 @@ func (l *ledger) tally(db *database) (t tally) {
 			must, mustNot, t.err = outcome == mq.TxCommit, outcome != mq.TxCommit, cmp.Or(t.err, err)
 			t.rolledBack += count(outcome == mq.TxRollback)
 		}
-		calm := !slices.ContainsFunc(l.faults, func(f period) bool { return e.started <= f.to && f.from <= e.finished })
+		calm := !slices.ContainsFunc(l.faults, func(f period) bool { return e.started <= f.to && f.from <= e.lastFinished })
 		t.confirmed += count(e.result == eventConfirmed)
 		t.calm += count(e.result == eventConfirmed && e.finishes > 0 && calm)
 		t.uncertain += count(e.result == eventUncertain || e.result == "" && e.started != 0)
@@ -143,5 +145,6 @@ func (l *ledger) describe(number int) string {
 	e := l.entries[number]
 	kind, delay := traitsOf(l.seed, number)
 	clock := func(t int64) string { return time.Unix(0, t).Format("15:04:05.000") }
-	return fmt.Sprintf("%d (%v, delay %v): started %s, %s, finished %d times from %s", number, kind, delay, clock(e.started), e.result, e.finishes, clock(e.finished))
+	return fmt.Sprintf("%d (%v, delay %v): started %s, %s, finished %d times from %s to %s",
+		number, kind, delay, clock(e.started), e.result, e.finishes, clock(e.finished), clock(e.lastFinished))
 }
