@@ -67,12 +67,20 @@ func (sc *scan) run(ctx context.Context) (int, error) {
 	return sc.taken, errors.Join(sc.err, err)
 }
 
+// lag is how far a broker's counts may trail what it has confirmed. A log's come
+// from an index that is built afterwards, and a busy broker is slow to build it.
+func (sc *scan) lag() time.Duration {
+	if sc.client.caps.Log {
+		return 3 * time.Second
+	}
+	return 200 * time.Millisecond
+}
+
 // depth returns how many messages wait, or -1 if the broker does not say.
 func (sc *scan) depth(ctx context.Context) (int, error) {
 	stats, err := sc.client.statsOf(ctx, sc.queue)
-	if err == nil && stats.Ready == 0 {
-		// A broker's counts can trail what it has just confirmed.
-		if err = backoff.Sleep(ctx, 200*time.Millisecond); err == nil {
+	for err == nil && stats.Ready == 0 && time.Since(sc.started) < sc.lag() {
+		if err = backoff.Sleep(ctx, 100*time.Millisecond); err == nil {
 			stats, err = sc.client.statsOf(ctx, sc.queue)
 		}
 	}
@@ -130,7 +138,7 @@ func (sc *scan) finished(expected int) bool {
 	defer sc.mu.Unlock()
 	silence := 3 * time.Second
 	if expected >= 0 && sc.seen >= expected {
-		silence = 200 * time.Millisecond
+		silence = sc.lag()
 	}
 	return sc.err != nil || !sc.follow && !sc.lastActive.IsZero() && sc.active == 0 && time.Since(sc.lastActive) >= silence
 }
