@@ -20,14 +20,15 @@ import (
 // pipeline lets the broker take in the next batches while it syncs one to disk.
 const pipeline = 8
 
-// conn has two connections, because an alarm stops the broker reading from any
-// that publishes, and consumers must go on acknowledging to end the alarm.
+// conn publishes on a connection apart, because an alarm stops the broker reading
+// from any that does, and consumers must go on acknowledging to end the alarm.
 type conn struct {
 	*settings
 	product, version string
 
 	control      *redial.Link[*wire.Conn] // declares and consumes
 	publishing   *redial.Link[*outlet]
+	annex        annex
 	hasPublished bool         // its dials' own
 	preferred    atomic.Int64 // the index of the address that answered last
 
@@ -46,10 +47,7 @@ func open(ctx context.Context, s *settings) (driver.Conn, error) {
 	c := &conn{settings: s}
 	c.life, c.end = context.WithCancel(context.Background())
 	c.publishing = redial.New(c.dialOutlet)
-	c.control = redial.New(func(ctx context.Context) (*wire.Conn, error) {
-		w, _, err := c.dial(ctx, "consuming")
-		return w, err
-	})
+	c.control, c.annex.Link = c.link("consuming"), c.link("declaring")
 	w, err := c.control.Get(ctx)
 	if err != nil {
 		_ = c.Close()
@@ -57,6 +55,13 @@ func open(ctx context.Context, s *settings) (driver.Conn, error) {
 	}
 	c.product, c.version = w.Server()
 	return c, nil
+}
+
+func (c *conn) link(role string) *redial.Link[*wire.Conn] {
+	return redial.New(func(ctx context.Context) (*wire.Conn, error) {
+		w, _, err := c.dial(ctx, role)
+		return w, err
+	})
 }
 
 func (c *conn) Capabilities() driver.Capabilities {
@@ -83,7 +88,7 @@ func (c *conn) Close() error {
 	c.mu.Lock()
 	c.end()
 	c.mu.Unlock()
-	err := errors.Join(c.publishing.Close(), c.control.Close())
+	err := errors.Join(c.publishing.Close(), c.annex.Close(), c.control.Close())
 	c.tasks.Wait()
 	return err
 }
@@ -106,7 +111,7 @@ func (c *conn) spawn(task func()) <-chan struct{} {
 }
 
 // dial tries each address once. It starts with the one that answered last, so
-// that both connections tend to use one node.
+// that all connections tend to use one node.
 func (c *conn) dial(ctx context.Context, role string) (w *wire.Conn, address string, err error) {
 	var failures []error
 	first := int(c.preferred.Load())

@@ -105,7 +105,7 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 	defer k.mu.Unlock()
 	if r := k.routes[to]; r != nil && r.stands() {
 		if r.dueAgain() {
-			o.declare(nil, r.needs)
+			o.declare(r.needs)
 		}
 		return r
 	}
@@ -121,9 +121,10 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 	}
 	if to.delayed {
 		r.needs = append(r.needs, r.relay()...)
-	}
-	if r.declaration = o.declare(nil, r.needs); to.delayed {
+		r.declaration = o.declareDelayed(nil, r.needs)
 		r.again = time.Now().Add(recheckDelayed)
+	} else {
+		r.declaration = o.declare(r.needs)
 	}
 	k.routes[to] = r
 	return r
@@ -134,10 +135,10 @@ func (o *outlet) ladder(k *knowledge, path ladder.Path) (pending []*declaration)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if !k.frame.stands() {
-		k.frame = o.declare(nil, ladderFrame())
+		k.frame = o.declareDelayed(nil, ladderFrame())
 		k.frame.again = time.Now().Add(recheckDelayed)
 	} else if k.frame.dueAgain() {
-		o.declare(nil, ladderFrame())
+		o.declare(ladderFrame())
 	}
 	if !k.frame.succeeded() {
 		pending = append(pending, k.frame)
@@ -145,7 +146,7 @@ func (o *outlet) ladder(k *knowledge, path ladder.Path) (pending []*declaration)
 	for r := range path.Hops {
 		d := k.rungs[r]
 		if !d.stands() {
-			d = o.declare(k.frame, rung(r))
+			d = o.declareDelayed(k.frame, rung(r))
 			k.rungs[r] = d
 		}
 		if !d.succeeded() {
@@ -166,23 +167,33 @@ func (k *knowledge) has(path ladder.Path) bool {
 	return true
 }
 
-// declare works in the background, so that a batch waits once for all that it
-// needs. It uses the other connection, which no alarm blocks.
-func (o *outlet) declare(after *declaration, needs []resource) *declaration {
-	c := o.client
-	d := &declaration{err: fmt.Errorf("%w: connection", driver.ErrClosed)}
-	d.done = c.spawn(func() {
+// declare uses the consuming connection, which no alarm blocks.
+func (o *outlet) declare(needs []resource) *declaration {
+	return o.begin(func(ctx context.Context) error {
+		w, err := o.client.control.Get(ctx)
+		if err == nil {
+			_, err = ensure(ctx, w, needs...)
+		}
+		return err
+	})
+}
+
+// declareDelayed is for what may hold a queue that dead-letters.
+func (o *outlet) declareDelayed(after *declaration, needs []resource) *declaration {
+	return o.begin(func(ctx context.Context) error {
 		if after != nil {
-			if d.err = after.wait(c.life); d.err != nil {
-				return
+			if err := after.wait(ctx); err != nil {
+				return err
 			}
 		}
-		w, err := c.control.Get(c.life)
-		if err == nil {
-			_, err = ensure(c.life, w, needs...)
-		}
-		d.err = classify(err)
+		return o.client.annex.ensure(ctx, needs)
 	})
+}
+
+// begin works in the background, so that a batch waits once for all that it needs.
+func (o *outlet) begin(work func(context.Context) error) *declaration {
+	d := &declaration{err: fmt.Errorf("%w: connection", driver.ErrClosed)}
+	d.done = o.client.spawn(func() { d.err = classify(work(o.client.life)) })
 	return d
 }
 

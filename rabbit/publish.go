@@ -177,7 +177,7 @@ func (s *shipment) publishAlone(way *route) {
 	if len(s.wire) == 0 || way.ifReturned == nil || !errors.Is(s.wire[0].Err, wire.ErrReturned) {
 		return
 	}
-	if err := s.declare(nil, way.ifReturned).wait(s.client.life); err != nil {
+	if err := s.declare(way.ifReturned).wait(s.client.life); err != nil {
 		s.wire[0].Err = fmt.Errorf("%w: %w", wire.ErrNotSent, err)
 		return
 	}
@@ -238,6 +238,9 @@ func (s *shipment) explain(p parcel, err error, alone bool) error {
 	switch {
 	case errors.Is(err, wire.ErrOversize):
 		verdict = driver.ErrTooLarge
+	case errors.Is(err, wire.ErrNacked) && p.path != ladder.Path{}:
+		// A rung is never full. Of those who declare it at once, all but one are answered before it runs.
+		verdict = driver.ErrUnavailable
 	case errors.Is(err, wire.ErrNacked):
 		// A queue with no leader refuses a new channel's messages, as a full one does.
 		if p.route.proven.Load() || time.Now().After(s.electionEnds) {

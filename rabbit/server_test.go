@@ -47,6 +47,7 @@ func TestPrivateServer(t *testing.T) {
 		}
 	})
 	t.Run("MemoryAlarm", s.memoryAlarm)
+	t.Run("DeadLetteringCrashed", s.deadLetteringCrashed)
 }
 
 func (s server) ctl(t *testing.T, args ...string) string {
@@ -347,4 +348,24 @@ func (s server) memoryAlarm(t *testing.T) {
 	if stored := dialStock(t, s.URL).ready(blocked + ":g"); stored != len(results) || dials.Load() != 2 {
 		t.Errorf("%d messages were stored over %d connections, want %d over 2", stored, dials.Load(), len(results))
 	}
+}
+
+// A node that stalls while it starts a rung loses this supervisor, and then
+// drops every connection that declares one.
+func (s server) deadLetteringCrashed(t *testing.T) {
+	_, url := s.vhost(t)
+	c, topic := open(t, url), uniqueName()
+	finish := make(chan struct{})
+	attempts := subscribe(t, c, topic, "g", func(*mq.Delivery) error { <-finish; return nil })
+	publish(t, c, topic, mq.Message{ID: "in hand"})
+	expectIDs(t, attempts, "in hand")
+
+	s.ctl(t, "eval", "supervisor:terminate_child(rabbit_sup, rabbit_fifo_dlx_sup).")
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second)
+	defer cancel()
+	_, err := c.Publish(ctx, topic, mq.Message{Delay: time.Hour})
+	expectError(t, err, context.DeadlineExceeded, "")
+	close(finish)
+	publish(t, c, topic, mq.Message{ID: "next"})
+	expectIDs(t, attempts, "next")
 }

@@ -1,7 +1,11 @@
 package rabbit_test
 
 import (
+	"bytes"
+	"errors"
+	"log/slog"
 	"strconv"
+	"sync"
 	"testing"
 	"time"
 
@@ -111,4 +115,36 @@ func TestQueueThatDeletesItselfIsNotTakenForAGroup(t *testing.T) {
 	_, err := dialStock(t, url).QueueDeclare(topic+":g", true, true, false, false, nil)
 	must(t, err)
 	expectError(t, open(t, url).EnsureGroup(t.Context(), topic, "g"), mq.ErrInvalid, "auto_delete")
+}
+
+// Replicas start together, and so declare the same new queues at the same moment.
+func TestReplicasThatStartTogetherSeeNoFault(t *testing.T) {
+	url := sharedURL(t)
+	var warnings bytes.Buffer
+	logger := slog.New(slog.NewTextHandler(&warnings, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	replicas := make([]*mq.Client, 6)
+	for i := range replicas {
+		replicas[i] = open(t, url, mq.WithLogger(logger))
+	}
+	for range 20 {
+		topic := uniqueName()
+		var starting sync.WaitGroup
+		for _, c := range replicas {
+			starting.Go(func() {
+				_, early := c.Publish(t.Context(), topic, mq.Message{})
+				_, joined := c.Subscribe(t.Context(), topic, "g", mq.HandlerFunc(nop))
+				_, late := c.Publish(t.Context(), topic, mq.Message{})
+				if err := errors.Join(early, joined, late); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		starting.Wait()
+	}
+	for _, c := range replicas {
+		must(t, c.Close())
+	}
+	if warnings.Len() > 0 {
+		t.Error(warnings.String())
+	}
 }
