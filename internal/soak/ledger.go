@@ -10,34 +10,23 @@ import (
 	"github.com/mq/mq"
 )
 
-// A message is near a fault if the two meet between its publish and its last
-// delivery. The fault counts from faultLead before it, since RocketMQ saves its
-// offsets only every 5 s, until faultTail after it, by when a silent one is noticed.
-const (
-	faultLead = 6 * time.Second
-	faultTail = 7 * time.Second
-)
-
 // ledger is the account of every message, by number.
 type ledger struct {
 	seed uint64
 
 	mu                      sync.Mutex
 	entries                 []entry
-	faults                  []period
+	faults                  faults
 	confirmed               int
 	lastConfirm, lastFinish int64
 }
 
-type period struct{ from, to int64 }
-
 type entry struct {
-	started, finished int64 // the first of each
-	lastFinished      int64
-	notBefore         int64 // when its retry may come
-	finishes          int
-	result            string // of its publish, or none if the producer died in it
-	early, damaged    bool
+	started        int64
+	finishes       []int64 // in order
+	notBefore      int64   // when its retry may come
+	result         string  // of its publish, or none if the producer died in it
+	early, damaged bool
 }
 
 func (l *ledger) record(event string, number int, at int64) {
@@ -53,16 +42,13 @@ func (l *ledger) record(event string, number int, at int64) {
 	case eventConfirmed:
 		e.result, l.lastConfirm = eventConfirmed, max(l.lastConfirm, at)
 		l.confirmed++
-	case eventUncertain:
-		e.result = eventUncertain
-	case eventRefused:
-		e.result = eventRefused
+	case eventUncertain, eventRefused, eventWithheld:
+		e.result = event
 	case eventRequeued:
 		e.notBefore = min(cmp.Or(e.notBefore, at), at)
 	case eventFinished:
-		e.finished, l.lastFinish = min(cmp.Or(e.finished, at), at), max(l.lastFinish, at)
-		e.lastFinished = max(e.lastFinished, at)
-		e.finishes++
+		e.finishes, l.lastFinish = append(e.finishes, at), max(l.lastFinish, at)
+		slices.Sort(e.finishes)
 	case eventEarly:
 		e.early = true
 	case eventDamaged:
@@ -70,22 +56,16 @@ func (l *ledger) record(event string, number int, at int64) {
 	}
 }
 
-func (l *ledger) fault(from, to int64) {
+func (l *ledger) fault(f fault) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.faults = append(l.faults, period{from - int64(faultLead), to + int64(faultTail)})
+	l.faults = append(l.faults, f)
 }
 
 func (l *ledger) confirmedSoFar() int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.confirmed
-}
-
-func (l *ledger) flowedSince(t int64) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return min(l.lastConfirm, l.lastFinish) > t
 }
 
 func (l *ledger) quietFor() time.Duration {
@@ -98,6 +78,7 @@ func (l *ledger) quietFor() time.Duration {
 type tally struct {
 	confirmed, calm, uncertain, refused, rolledBack, duplicated int
 	lost, early, wrong, unexcused                               []int
+	latestRepeat                                                time.Duration // after the fault that excuses it
 	err                                                         error
 }
 
@@ -112,16 +93,24 @@ func (l *ledger) tally(db *database) (t tally) {
 			must, mustNot, t.err = outcome == mq.TxCommit, outcome != mq.TxCommit, cmp.Or(t.err, err)
 			t.rolledBack += count(outcome == mq.TxRollback)
 		}
-		calm := !slices.ContainsFunc(l.faults, func(f period) bool { return e.started <= f.to && f.from <= e.lastFinished })
-		t.confirmed += count(e.result == eventConfirmed)
-		t.calm += count(e.result == eventConfirmed && e.finishes > 0 && calm)
+		// Only what has to arrive counts as confirmed.
+		confirmed, arrived, timed := e.result == eventConfirmed && must, len(e.finishes) > 0, isTimed(l.seed, number)
+		t.confirmed += count(confirmed)
+		t.calm += count(confirmed && arrived && !slices.ContainsFunc(l.faults, func(f fault) bool { return f.touches(e.started, e.finishes[0], timed) }))
 		t.uncertain += count(e.result == eventUncertain || e.result == "" && e.started != 0)
 		t.refused += count(e.result == eventRefused)
-		t.duplicated += count(e.finishes > 1)
-		note(&t.lost, number, must && e.finishes == 0)
-		note(&t.early, number, e.early || e.finishes > 0 && e.finished < e.notBefore)
-		note(&t.wrong, number, e.damaged || mustNot && e.finishes > 0)
-		note(&t.unexcused, number, e.finishes > 1 && calm)
+		t.duplicated += count(len(e.finishes) > 1)
+		note(&t.lost, number, must && !arrived)
+		note(&t.early, number, e.early || arrived && e.finishes[0] < e.notBefore)
+		note(&t.wrong, number, e.damaged || mustNot && arrived)
+		for i := 1; i < len(e.finishes); i++ {
+			after, excused := l.faults.excuse(e.started, e.finishes[i-1], e.finishes[i], timed)
+			if !excused {
+				t.unexcused = append(t.unexcused, number)
+				break
+			}
+			t.latestRepeat = max(t.latestRepeat, after)
+		}
 	}
 	return t
 }
@@ -145,6 +134,9 @@ func (l *ledger) describe(number int) string {
 	e := l.entries[number]
 	kind, delay := traitsOf(l.seed, number)
 	clock := func(t int64) string { return time.Unix(0, t).Format("15:04:05.000") }
-	return fmt.Sprintf("%d (%v, delay %v): started %s, %s, finished %d times from %s to %s",
-		number, kind, delay, clock(e.started), e.result, e.finishes, clock(e.finished), clock(e.lastFinished))
+	var finishes []string
+	for _, at := range e.finishes {
+		finishes = append(finishes, clock(at))
+	}
+	return fmt.Sprintf("%d (%v, delay %v): started %s, %s, finished at %v", number, kind, delay, clock(e.started), e.result, finishes)
 }

@@ -4,7 +4,7 @@
 //	go run ./internal/soak -messages 1000000 -faults 100 nsq rabbit rocket
 //
 // It fails if a message is lost, early or wrongly delivered, if one is duplicated
-// far from any fault, if memory grows, or if traffic is slow to follow a broker's return.
+// far from any fault, if memory grows, or if any worker is slow to follow a broker's return.
 package main
 
 import (
@@ -42,7 +42,7 @@ func main() {
 
 	var p plan
 	flag.Uint64Var(&p.seed, "seed", 1, "seed of the messages' kinds and of the faults")
-	flag.IntVar(&p.messages, "messages", 1_000_000, "confirmed messages for each broker, at least")
+	flag.IntVar(&p.messages, "messages", 1_000_000, "messages for each broker that are confirmed and must arrive, at least")
 	flag.IntVar(&p.faults, "faults", 100, "faults for each broker")
 	flag.DurationVar(&p.calm, "calm", 20*time.Second, "length of the stretches without faults, in which no duplicate is excused")
 	flag.BoolVar(&p.killNSQD, "kill-nsqd", false, "make every fault a kill -9 of nsqd, and report what it loses without failing for that")

@@ -26,6 +26,8 @@ type process struct {
 	exited chan struct{}
 	credit atomic.Int64
 	memory atomic.Int64
+	// progressed is when it last had a message confirmed, or finished one.
+	progressed atomic.Int64
 }
 
 func (r *run) spawn(ctx context.Context, role string) (*process, error) {
@@ -74,6 +76,9 @@ func (p *process) listen(events io.Reader, l *ledger) {
 			p.memory.Store(int64(number))
 		case eventStarted:
 			p.credit.Add(-1)
+			l.record(fields[0], number, value)
+		case eventConfirmed, eventFinished:
+			p.progressed.Store(value)
 			fallthrough
 		default:
 			l.record(fields[0], number, value)

@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -21,8 +22,13 @@ const (
 	faultsBetweenCalms = 25
 	secondsPerFault    = 3 // roughly; it sets the pace of the traffic
 	recoveryLimit      = 5 * time.Second
-	memoryLimit        = 64 << 20
-	memorySlack        = 16 << 20 // for a fault in the second half that is worse than any in the first
+	// shareLimit is for a RocketMQ consumer, whose queues can rightly stay with
+	// another member until that has rejoined and given them up.
+	shareLimit = 15 * time.Second
+	// wedgeLimit is when a worker that does nothing is given up on.
+	wedgeLimit  = 30 * time.Second
+	memoryLimit = 64 << 20
+	memorySlack = 16 << 20 // for a fault in the second half that is worse than any in the first
 	// drainLimit outlasts every broker's wait for a member that has vanished.
 	drainLimit = 3 * time.Minute
 )
@@ -42,6 +48,7 @@ type run struct {
 	workers      [4]atomic.Pointer[process]
 	halfwayPeak  int64
 	slowestStart time.Duration
+	slowestShare time.Duration
 }
 
 var roles = [...]string{consumerRole, producerRole, consumerRole, producerRole}
@@ -85,16 +92,20 @@ func (r *run) execute(ctx context.Context) error {
 		if done == r.faults/2 {
 			r.halfwayPeak = r.peakMemory()
 		}
-		start := now()
-		what, err := r.strike(ctx)
-		r.ledger.fault(start, now())
-		_, _ = fmt.Fprintf(r.workerLog, "time=%s FAULT %d, from %v ago: %s\n", time.Now().Format(time.RFC3339Nano), done, time.Duration(now()-start), what)
+		f := fault{from: now()}
+		what, err := r.strike(ctx, &f)
+		f.to = now()
+		r.ledger.fault(f)
+		_, _ = fmt.Fprintf(r.workerLog, "time=%s FAULT %d, from %v ago: %s\n", time.Now().Format(time.RFC3339Nano), done, time.Duration(f.to-f.from), what)
 		if err := cmp.Or(ctx.Err(), err); err != nil {
 			return fmt.Errorf("fault %d, %s: %w", done, what, err)
 		}
 		_ = backoff.Sleep(ctx, time.Duration(r.random.IntN(1000))*time.Millisecond)
 	}
 	r.awaitConfirms(ctx, r.messages)
+	if _, err := r.awaitProgress(ctx, wedgeLimit); err != nil {
+		return fmt.Errorf("after the last fault: %w", err)
+	}
 	stopFeeding()
 
 	r.drain(ctx)
@@ -134,8 +145,8 @@ func (r *run) feed(ctx context.Context) {
 	}
 }
 
-// strike causes one fault, and returns when it is over.
-func (r *run) strike(ctx context.Context) (what string, err error) {
+// strike causes one fault, notes in f what it does to the broker, and returns when it is over.
+func (r *run) strike(ctx context.Context, f *fault) (what string, err error) {
 	choice, target := r.random.IntN(20), r.random.IntN(len(roles))
 	length := time.Duration(200+r.random.IntN(2500)) * time.Millisecond
 	worker := r.workers[target].Load()
@@ -143,13 +154,21 @@ func (r *run) strike(ctx context.Context) (what string, err error) {
 		worker.order(orderInject, int(fault), int(length.Milliseconds()))
 		return worker.awaitHealing()
 	}
+	kill := func() error {
+		err := r.broker.Kill()
+		if r.name == testbroker.Rocket {
+			f.timerLead = timerLead(r.broker.Dir(), f.from)
+			_, _ = fmt.Fprintf(r.workerLog, "the broker's timer goes back by up to %v\n", f.timerLead)
+		}
+		return err
+	}
 	switch {
 	case r.killNSQD, choice == 0 && r.name != testbroker.NSQ:
-		return "kill -9 of the broker", r.interrupt(ctx, r.broker.Kill, r.broker.Start)
+		return "kill -9 of the broker", r.interrupt(ctx, f, kill, r.broker.Start)
 	case choice <= 1:
-		return "restart of the broker", r.interrupt(ctx, r.broker.Stop, r.broker.Start)
+		return "restart of the broker", r.interrupt(ctx, f, r.broker.Stop, r.broker.Start)
 	case choice <= 3:
-		return "frozen broker", r.interrupt(ctx, r.broker.Pause, func() error { time.Sleep(length); return r.broker.Resume() })
+		return "frozen broker", r.interrupt(ctx, f, r.broker.Pause, func() error { time.Sleep(length); return r.broker.Resume() })
 	case choice <= 8:
 		victim := len(roles)/2 + target%2
 		return "kill -9 of a " + roles[victim], errors.Join(r.workers[victim].Load().kill(), r.replace(ctx, victim))
@@ -178,19 +197,49 @@ func (r *run) cut(ctx context.Context, worker *process) (err error) {
 }
 
 // interrupt takes the broker away, brings it back, and times the return of traffic.
-func (r *run) interrupt(ctx context.Context, away, back func() error) error {
+func (r *run) interrupt(ctx context.Context, f *fault, away, back func() error) error {
+	f.outage = true
 	if err := away(); err != nil {
 		return err
 	}
 	if err := back(); err != nil {
 		return err
 	}
-	returned := time.Now()
-	for !r.ledger.flowedSince(returned.UnixNano()) && time.Since(returned) < time.Minute && backoff.Sleep(ctx, 10*time.Millisecond) == nil {
+	waits, err := r.awaitProgress(ctx, wedgeLimit)
+	_, _ = fmt.Fprintf(r.workerLog, "the workers followed the broker's return after %v\n", waits)
+	if r.name == testbroker.Rocket {
+		// One consumer must be prompt; the other may wait for its share.
+		r.slowestShare = max(r.slowestShare, waits[0], waits[2])
+		waits[0] = min(waits[0], waits[2])
+		waits[2] = waits[0]
 	}
-	r.slowestStart = max(r.slowestStart, time.Since(returned))
-	_, _ = fmt.Fprintf(r.workerLog, "traffic followed the broker's return after %v\n", time.Since(returned))
-	return nil
+	r.slowestStart = max(r.slowestStart, slices.Max(waits[:]))
+	return err
+}
+
+// awaitProgress returns how long each worker takes from now to have a message
+// confirmed or to finish one. The others' traffic would hide one that is stuck.
+func (r *run) awaitProgress(ctx context.Context, limit time.Duration) (waits [len(roles)]time.Duration, err error) {
+	began := time.Now()
+	for {
+		stuck := -1
+		for i := range r.workers {
+			if waits[i] == 0 {
+				if waits[i] = max(time.Duration(r.workers[i].Load().progressed.Load()-began.UnixNano()), 0); waits[i] == 0 {
+					stuck = i
+				}
+			}
+		}
+		if stuck < 0 {
+			return waits, nil
+		}
+		if time.Since(began) > limit {
+			return waits, fmt.Errorf("worker %d, a %s, did nothing for %v", stuck, roles[stuck], limit)
+		}
+		if err := backoff.Sleep(ctx, 10*time.Millisecond); err != nil {
+			return waits, err
+		}
+	}
 }
 
 // drain waits for all that must arrive, and then for anything that must not.
@@ -215,19 +264,25 @@ func (r *run) judge(took time.Duration, peak int64) error {
 	t := r.ledger.tally(r.db)
 	log.Printf("%s: seed %d, %d faults in %v\n"+
 		"  confirmed %d (%d of them far from any fault), unconfirmed %d, refused %d, rolled back %d\n"+
-		"  lost %d, early %d, wrongly delivered %d, duplicated %d (%d far from any fault)\n"+
-		"  traffic back within %v; peak memory %d MiB halfway, %d MiB at the end",
+		"  lost %d, early %d, wrongly delivered %d, duplicated %d (%d unexcused; the others within %v of their fault)\n"+
+		"  every worker back within %v; peak memory %d MiB halfway, %d MiB at the end",
 		r.name, r.seed, r.faults, took.Round(time.Second),
 		t.confirmed, t.calm, t.uncertain, t.refused, t.rolledBack,
-		len(t.lost), len(t.early), len(t.wrong), t.duplicated, len(t.unexcused),
-		r.slowestStart.Round(10*time.Millisecond), r.halfwayPeak>>20, peak>>20)
+		len(t.lost), len(t.early), len(t.wrong), t.duplicated, len(t.unexcused), t.latestRepeat.Round(100*time.Millisecond),
+		max(r.slowestStart, r.slowestShare).Round(10*time.Millisecond), r.halfwayPeak>>20, peak>>20)
 
-	errs := []error{t.err, r.complain("early", t.early), r.complain("wrongly delivered", t.wrong), r.complain("duplicated far from any fault", t.unexcused)}
+	errs := []error{t.err, r.complain("early", t.early), r.complain("wrongly delivered", t.wrong), r.complain("duplicated with no fault to excuse it", t.unexcused)}
 	if !r.killNSQD {
 		errs = append(errs, r.complain("lost", t.lost))
 	}
 	if r.slowestStart > recoveryLimit {
 		errs = append(errs, fmt.Errorf("traffic took %v to follow the broker's return", r.slowestStart))
+	}
+	if r.slowestShare > shareLimit {
+		errs = append(errs, fmt.Errorf("a consumer took %v to get its share after the broker's return", r.slowestShare))
+	}
+	if t.confirmed < r.messages {
+		errs = append(errs, fmt.Errorf("only %d messages were confirmed and had to arrive", t.confirmed))
 	}
 	if peak > min(memoryLimit, r.halfwayPeak+memorySlack) {
 		errs = append(errs, fmt.Errorf("a worker grew from %d to %d MiB", r.halfwayPeak>>20, peak>>20))

@@ -44,6 +44,16 @@ func traitsOf(seed uint64, number int) (kind, time.Duration) {
 	return abandoned, delay
 }
 
+// isDelayed reports whether a message is published with its delay.
+func isDelayed(k kind, number int) bool { return k == delayed || k == committed && number%10 == 0 }
+
+// isTimed reports whether a message waits in the broker's timer: for its delay,
+// its retry or its check.
+func isTimed(seed uint64, number int) bool {
+	k, _ := traitsOf(seed, number)
+	return isDelayed(k, number) || k == retried || k == committedSilently
+}
+
 // database holds the outcome of each transaction's local work, a byte at the
 // message's number. All processes share it, and it outlives a kill -9.
 type database struct {

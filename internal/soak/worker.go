@@ -46,6 +46,7 @@ const (
 	eventReady     = "ready"
 	eventStarted   = "started"   // number
 	eventConfirmed = "confirmed" // number
+	eventWithheld  = "withheld"  // number, of a transaction that went well and did not commit
 	eventUncertain = "uncertain" // number
 	eventRefused   = "refused"   // number
 	eventRequeued  = "requeued"  // number, not before
@@ -148,9 +149,11 @@ func (w *worker) startProducing(ctx context.Context, numbers <-chan int) (err er
 		go func() {
 			for number := range numbers {
 				tell(eventStarted, number, now())
-				switch err := w.send(ctx, number); {
-				case err == nil:
+				switch owed, err := w.send(ctx, number); {
+				case err == nil && owed:
 					tell(eventConfirmed, number, now())
+				case err == nil:
+					tell(eventWithheld, number, now())
 				case errors.Is(err, mq.ErrUnconfirmed):
 					tell(eventUncertain, number, now())
 				default:
@@ -166,21 +169,22 @@ const dueHeader = "due"
 
 func bodyOf(id string) []byte { return []byte(strings.Repeat(id+" ", 16)) }
 
-func (w *worker) send(ctx context.Context, number int) error {
+// send also reports whether the message is meant to arrive.
+func (w *worker) send(ctx context.Context, number int) (owed bool, err error) {
 	id := strconv.Itoa(number)
 	msg := mq.Message{ID: id, Body: bodyOf(id)}
 	kind, delay := traitsOf(w.seed, number)
-	if kind == delayed || kind == committed && number%10 == 0 {
+	if isDelayed(kind, number) {
 		msg.Delay, msg.Headers = delay, map[string]string{dueHeader: strconv.FormatInt(now()+int64(delay), 10)}
 	}
 	if !kind.transactional() {
 		_, err := w.client.Publish(ctx, topic, msg)
-		return err
+		return true, err
 	}
 
 	tx, err := w.producer.Prepare(ctx, topic, msg)
 	if err != nil || kind == abandoned {
-		return err
+		return false, err
 	}
 	wanted := mq.TxCommit
 	if kind == rolledBack {
@@ -188,11 +192,11 @@ func (w *worker) send(ctx context.Context, number int) error {
 	}
 	switch outcome, err := w.db.decide(number, wanted); {
 	case err != nil || kind == committedSilently:
-		return err
+		return outcome == mq.TxCommit, err
 	case outcome == mq.TxCommit:
-		return tx.Commit(ctx)
+		return true, tx.Commit(ctx)
 	default:
-		return tx.Rollback(ctx, "the local work failed")
+		return false, tx.Rollback(ctx, "the local work failed")
 	}
 }
 
