@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -32,6 +33,7 @@ type Confirmation struct {
 	resolved  bool
 	err       error
 	done      chan struct{} // made on demand
+	waiter    *waiter
 	callback  func(error)
 	collected bool
 	listedIn  *failures
@@ -61,12 +63,46 @@ func (h *history) giveUp(cause error) error {
 	return cause
 }
 
-// newConfirmation copies the body, so that the caller's buffer is free even if it
-// stops waiting while the driver reads the message. Nobody may change the headers.
-func (p *publisher) newConfirmation(out *driver.Outgoing) *Confirmation {
-	c := &Confirmation{publisher: p, id: out.ID, size: out.Size(), out: *out, body: bufpool.Clone(out.Body)}
-	c.out.Body = c.body.Bytes
+var spareConfirmations = sync.Pool{New: func() any { return new(Confirmation) }}
+
+// newConfirmation returns one whose out is to be filled, and then sealed.
+func (p *publisher) newConfirmation() *Confirmation {
+	c, _ := spareConfirmations.Get().(*Confirmation)
+	c.publisher = p
 	return c
+}
+
+// seal copies the body, so that the caller's buffer is free even if it stops
+// waiting while the driver reads the message. Nobody may change the headers.
+func (c *Confirmation) seal() {
+	c.id, c.size, c.body = c.out.ID, c.out.Size(), bufpool.Clone(c.out.Body)
+	c.out.Body = c.body.Bytes
+}
+
+// result is the last use of a resolved Confirmation that no user has seen. After
+// a failure a sender may still have it, and a callback may not have run.
+func (c *Confirmation) result() error {
+	if c.err != nil || c.callback != nil {
+		return c.err
+	}
+	*c = Confirmation{}
+	spareConfirmations.Put(c)
+	return nil
+}
+
+// waiter lets one caller wait for any number of results.
+type waiter struct {
+	missing int // guarded by the publisher's mutex
+	ready   chan struct{}
+}
+
+func (p *publisher) newWaiter(results int) *waiter {
+	w, spare := p.spareWaiters.Get().(*waiter)
+	if !spare {
+		w = &waiter{ready: make(chan struct{}, 1)}
+	}
+	w.missing = results
+	return w
 }
 
 // ID is the message's ID.
@@ -76,10 +112,6 @@ func (c *Confirmation) ID() string { return c.id }
 func (c *Confirmation) Done() <-chan struct{} {
 	c.publisher.mu.Lock()
 	defer c.publisher.mu.Unlock()
-	return c.doneLocked()
-}
-
-func (c *Confirmation) doneLocked() chan struct{} {
 	if c.done == nil {
 		if c.done = make(chan struct{}); c.resolved {
 			close(c.done)
@@ -128,6 +160,11 @@ func (c *Confirmation) resolve(err error) {
 	}
 	if c.done != nil {
 		close(c.done)
+	}
+	if w := c.waiter; w != nil {
+		if w.missing--; w.missing == 0 {
+			w.ready <- struct{}{}
+		}
 	}
 }
 

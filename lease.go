@@ -155,7 +155,7 @@ func (s *subscription) takeAway(l *lease, cause error) {
 		l.attempt.revoke(cause)
 	}
 	if l.copy != nil {
-		s.client.publisher.abandon(l.copy, cause)
+		s.client.publisher.abandon(cause, l.copy)
 	}
 	s.end(l)
 }

@@ -49,9 +49,13 @@ func (c *Client) PublishAsync(ctx context.Context, topic string, msg Message) *C
 // It is not atomic: each message has the result that [Client.Publish] would give
 // it, and if any fails the error is a [*BatchError].
 func (c *Client) PublishBatch(ctx context.Context, topic string, msgs []Message) (ids []string, err error) {
+	if len(msgs) == 0 {
+		return []string{}, nil
+	}
 	ctx, cancel := bounded(ctx)
 	defer cancel()
 	now, p := time.Now(), c.publisher
+	caller := p.newWaiter(len(msgs))
 	ids = make([]string, len(msgs))
 	confirmations := make([]*Confirmation, len(msgs))
 
@@ -67,7 +71,7 @@ func (c *Client) PublishBatch(ctx context.Context, topic string, msgs []Message)
 	}
 	for i, msg := range msgs {
 		confirmation, err := c.track(ctx, topic, &msg, now)
-		ids[i], confirmations[i] = msg.ID, confirmation
+		ids[i], confirmations[i], confirmation.waiter = msg.ID, confirmation, caller
 		if err != nil {
 			p.refuse(confirmation, err)
 			continue
@@ -78,10 +82,11 @@ func (c *Client) PublishBatch(ctx context.Context, topic string, msgs []Message)
 		part, size = append(part, confirmation), size+confirmation.size
 	}
 	admit()
+	p.wait(ctx, confirmations)
 
 	var errs []error
 	for i, confirmation := range confirmations {
-		if err := p.outcome(ctx, confirmation); err != nil {
+		if err := confirmation.result(); err != nil {
 			if errs == nil {
 				errs = make([]error, len(msgs))
 			}
@@ -124,12 +129,12 @@ func (c *Client) compose(ctx context.Context, topic string, msg *Message, now ti
 
 // track returns a Confirmation for msg, which is to be admitted or refused.
 func (c *Client) track(ctx context.Context, topic string, msg *Message, now time.Time) (*Confirmation, error) {
-	var out driver.Outgoing
-	report, err := c.compose(ctx, topic, msg, now, &out)
+	confirmation := c.publisher.newConfirmation()
+	report, err := c.compose(ctx, topic, msg, now, &confirmation.out)
 	if err != nil {
-		out = driver.Outgoing{Message: driver.Message{ID: msg.ID}}
+		confirmation.out = driver.Outgoing{Message: driver.Message{ID: msg.ID}}
 	}
-	confirmation := c.publisher.newConfirmation(&out)
 	confirmation.callback = report
+	confirmation.seal()
 	return confirmation, err
 }

@@ -28,6 +28,8 @@ type publisher struct {
 	crowded    atomic.Bool   // the last batch was not alone
 	closed     atomic.Bool   // written under mu
 
+	spareWaiters sync.Pool // not global, since a channel may not leave its synctest bubble
+
 	mu           sync.Mutex
 	pending      list.List[Confirmation] // from admission until the callback returns
 	queue        list.List[Confirmation] // for the next batch
@@ -69,34 +71,32 @@ func (p *publisher) publish(ctx context.Context, out *driver.Outgoing) error {
 		}
 		past.note(err)
 	}
-	c := p.newConfirmation(out)
-	c.history, c.done = past, make(chan struct{})
+	c := p.newConfirmation()
+	c.out, c.history, c.waiter = *out, past, p.newWaiter(1)
+	c.seal()
 	var deadline time.Time
 	if _, ok := ctx.Deadline(); !ok {
 		deadline = time.Now().Add(callTimeout)
 	}
-	if err := p.admit(ctx, []*Confirmation{c}, deadline); err != nil {
+	batch := []*Confirmation{c}
+	if err := p.admit(ctx, batch, deadline); err != nil {
 		return c.giveUp(err)
 	}
-	if err := await(ctx, c.done); err != nil {
-		p.abandon(c, err)
-	}
-	return c.err
+	p.wait(ctx, batch)
+	return c.result()
 }
 
-// outcome waits for c, and ends it if ctx ends first.
-func (p *publisher) outcome(ctx context.Context, c *Confirmation) error {
-	p.mu.Lock()
-	if c.resolved {
-		p.mu.Unlock()
-		return c.err
+// wait returns when all of batch, who share a waiter, have their results. It ends
+// those that have none when ctx does.
+func (p *publisher) wait(ctx context.Context, batch []*Confirmation) {
+	w := batch[0].waiter
+	defer p.spareWaiters.Put(w)
+	select {
+	case <-w.ready:
+	case <-ctx.Done():
+		p.abandon(ctx.Err(), batch...)
+		<-w.ready
 	}
-	done := c.doneLocked()
-	p.mu.Unlock()
-	if err := await(ctx, done); err != nil {
-		p.abandon(c, err)
-	}
-	return c.err
 }
 
 // admit queues all of batch, once there is room, or none of it.
@@ -173,8 +173,9 @@ func (p *publisher) awaitProgress(ctx context.Context, ready func() bool) error 
 // result on another goroutine. It never waits for room, lest publishers hold up
 // consumers: the in-flight limits bound these.
 func (p *publisher) forward(out *driver.Outgoing, done func(error)) *Confirmation {
-	c := p.newConfirmation(out)
-	c.callback = done
+	c := p.newConfirmation()
+	c.out, c.callback = *out, done
+	c.seal()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.enqueue(c, time.Now().Add(callTimeout))
@@ -208,11 +209,13 @@ func (p *publisher) refuse(c *Confirmation, err error) {
 	}
 }
 
-// abandon fails c unless it has its result, and sends it no more.
-func (p *publisher) abandon(c *Confirmation, cause error) {
+// abandon fails those that have no result yet, and sends them no more.
+func (p *publisher) abandon(cause error, batch ...*Confirmation) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.interrupt(c, cause)
+	for _, c := range batch {
+		p.interrupt(c, cause)
+	}
 	p.announce()
 }
 
