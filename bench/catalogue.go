@@ -45,7 +45,7 @@ func times(factor float64, rivals ...entrant) report.Target {
 func nsqRows() []row {
 	b := &broker{
 		name: "nsq", title: "NSQ", server: nsqServer, backlog: 150_000,
-		plain: goNSQ, tuned: goNSQ, publishers: []entrant{goNSQ}, consumers: []entrant{goNSQ},
+		plain: goNSQ, tuned: goNSQ, pooled: goNSQ, publishers: []entrant{goNSQ}, consumers: []entrant{goNSQ},
 	}
 	rows := slices.Concat(
 		headline(b.publish().wanting(times(3)), b.consume().wanting(times(3)), b.single()),
@@ -76,7 +76,7 @@ func nsqRows() []row {
 func rabbitRows() []row {
 	b := &broker{
 		name: "rabbit", title: "RabbitMQ", server: rabbitServer, warmUp: time.Second, backlog: 40_000,
-		plain: plainAMQP, tuned: tunedAMQP, publishers: []entrant{watermill, plainAMQP}, consumers: []entrant{watermill},
+		plain: plainAMQP, tuned: tunedAMQP, pooled: plainAMQP, publishers: []entrant{watermill, plainAMQP}, consumers: []entrant{watermill},
 	}
 	// Go CDK waits 50 ms whenever it wants more messages than the prefetch allows.
 	briefCDK := entrant{cdk.name, cdk.kind, shorter(8)}
@@ -105,8 +105,10 @@ func rocketRows(version4 bool) []row {
 	b := &broker{
 		name: "rocket", title: "RocketMQ", server: rocketServer, isRocket: true, isRocket4: version4,
 		warmUp: 8 * time.Second, backlog: 120_000,
-		plain: stock, tuned: stock, publishers: []entrant{stock}, consumers: []entrant{greedyStock},
+		plain: stock, tuned: stock, pooled: greedyStock, publishers: []entrant{stock}, consumers: []entrant{greedyStock},
 	}
+	// At our limit the push consumer sleeps 50 ms whenever a queue's share is full.
+	briefStock := entrant{stock.name, stock.kind, shorter(20)}
 	// The stock client's timestamps mean nothing to RocketMQ 4.
 	delayRivals := []entrant{stock}
 	if version4 {
@@ -117,7 +119,7 @@ func rocketRows(version4 bool) []row {
 			b.publish().wanting(times(5)),
 			b.publishing("publish-keyed", "the same with a different key on each message").with(keys(math.MaxInt32)).wanting(times(2)),
 			b.publishing("publish-sync-flush", "the same unkeyed, with `SYNC_FLUSH`").on(syncFlushServer).wanting(times(3)),
-			b.consume().against(greedyStock, stock).wanting(times(2)),
+			b.consume().against(greedyStock, briefStock).wanting(times(2)),
 			b.single()),
 		b.wide(),
 		[]row{

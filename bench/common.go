@@ -46,14 +46,14 @@ func (b *broker) wide() []row {
 	return append(rows,
 		b.publishing("publish-100-topics", "`Publish`, 100 topics").with(topics(100)).against(b.plain).slow().level(),
 		// What is fetched before the timing starts must be a small part of the backlog.
-		b.consuming("consume-100-topics", "consume, 100 topics with 64 in flight on each").against(b.plain).slow().level().
+		b.consuming("consume-100-topics", "consume, 100 topics with 64 in flight on each").against(b.pooled).slow().level().
 			with(topics(100), count(max(b.backlog, 64_000)), func(s *work.Spec) { s.InFlight = 64 }),
 		b.publishing("publish-1000", "`Publish` from 1,000 goroutines").with(goroutines(1000), shorter(2)).against(b.plain).level(),
 		b.publishing("async", "`PublishAsync`, 256 unconfirmed").against(b.tuned).level().
 			with(goroutines(1), shorter(2), func(s *work.Spec) { s.Async = true }),
 		b.flowing("latency", "publish to handler at 100 msg/s", 100).against(b.plain).by(report.P99).wanting(report.Within(1, report.P99)).
 			with(goroutines(1), func(s *work.Spec) { s.PerSecond, s.LowLatency = 100, true }),
-		b.consuming("slow-handler", "consume while one handler takes 100 ms").against(b.plain).level().
+		b.consuming("slow-handler", "consume while one handler takes 100 ms").against(b.pooled).level().
 			with(shorter(3), func(s *work.Spec) { s.Slow = 100 * time.Millisecond }),
 		b.consuming("dead-lettered", "dead-letter every message, and consume the dead letters").against().
 			with(shorter(6), func(s *work.Spec) { s.DeadLetter = true }),

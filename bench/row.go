@@ -49,6 +49,7 @@ type broker struct {
 	backlog             int // what the peer consumes in about a second
 
 	plain, tuned          entrant   // the broker's own client, as it is usually used and at its best
+	pooled                entrant   // that client at its best with a pool of handlers
 	publishers, consumers []entrant // the rivals at publishing and consuming
 }
 

@@ -27,15 +27,6 @@ const (
 	pullRest = 100 * time.Millisecond
 )
 
-// progress is the state of a message that has been pulled and is not finished.
-type progress uint8
-
-const (
-	waiting progress = iota + 1
-	lent
-	released
-)
-
 // queue is one of a broker's queues while this receiver serves it. The
 // receiver's mutex guards it.
 type queue struct {
@@ -45,11 +36,8 @@ type queue struct {
 
 	// next is the offset to pull from, and end where the queue was last seen to end.
 	next, end int64
-	// open has the unfinished offsets before next, and finished is one past the
-	// highest that has been finished.
-	open     map[int64]progress
-	finished int64
-	stored   int64
+	ledger
+	stored int64
 
 	waiting, room []driver.Delivery // waiting lies within room
 	waitingBytes  int
@@ -75,7 +63,7 @@ type queue struct {
 func (m *member) newQueue(id queueID, from int64) *queue {
 	r := m.receiver
 	r.lastSource++
-	q := &queue{queueID: id, member: m, source: r.lastSource, next: from, end: from + 1, stored: from, open: map[int64]progress{}}
+	q := &queue{queueID: id, member: m, source: r.lastSource, next: from, end: from + 1, stored: from}
 	q.timer = time.AfterFunc(time.Hour, q.wake)
 	r.sources[q.source], m.queues[id] = q, q
 	q.pull()
@@ -84,27 +72,10 @@ func (m *member) newQueue(id queueID, from int64) *queue {
 
 // floor is the offset to store: everything before it is finished.
 func (q *queue) floor() int64 {
-	floor := q.next
-	for offset := range q.open {
-		floor = min(floor, offset)
+	if len(q.entries) > 0 {
+		return q.entries[0].offset
 	}
-	return floor
-}
-
-// holes lists the unfinished offsets that precede a finished one.
-func (q *queue) holes() []int64 {
-	var holes []int64
-	for offset := range q.open {
-		if offset < q.finished {
-			holes = append(holes, offset)
-		}
-	}
-	return holes
-}
-
-func (q *queue) finish(offset int64) {
-	delete(q.open, offset)
-	q.finished = max(q.finished, offset+1)
+	return q.next
 }
 
 // stop ends pulling and lending, and takes the queue's messages out of the window.
@@ -159,14 +130,14 @@ func (q *queue) ask(parks, recheck bool) {
 		p.tags = r.tags
 	}
 	// A connection that cannot send is broken, and its member starts afresh.
-	_ = s.Go(s.pullRequest(q.queueID, r.name, p), func(reply *remoting.Command, err error) {
+	_ = s.Skim(s.pullRequest(q.queueID, r.name, p), func(reply *remoting.Command, err error) {
 		room := pageRooms.Get().(*pageRoom)
 		defer room.free()
 		var got page
 		if err == nil {
 			got, err = readPage(reply, p.from, room.records[:])
 		}
-		deliveries := got.decode(room.deliveries[:0])
+		deliveries := got.decode(room.deliveries[:0], reply)
 		nothing := err != nil || got.next == p.from && !got.reset
 		r.mu.Lock()
 		defer r.mu.Unlock()
@@ -200,7 +171,7 @@ func (room *pageRoom) free() {
 
 // decode fills the empty deliveries with the page's messages, and cuts the page
 // short where they grow too large.
-func (p *page) decode(deliveries []driver.Delivery) []driver.Delivery {
+func (p *page) decode(deliveries []driver.Delivery, reply *remoting.Command) []driver.Delivery {
 	size := 0
 	for i := range p.records {
 		record := &p.records[i]
@@ -208,6 +179,7 @@ func (p *page) decode(deliveries []driver.Delivery) []driver.Delivery {
 			p.next = record.QueueOffset
 			break
 		}
+		record.Body = reply.Keep(record.Body)
 		deliveries = append(deliveries, decode(record))
 		deliveries[i].Receipt.Tag = uint64(record.QueueOffset)
 		size += len(deliveries[i].Body)
@@ -286,6 +258,9 @@ func (q *queue) take(got *page, deliveries []driver.Delivery) {
 		signal(m.dirty) // what was filtered out or deleted moves the floor
 	}
 	q.next, q.end, q.pulling, q.failures = got.next, got.end, false, 0
+	for i := range deliveries {
+		q.pulled(int64(deliveries[i].Receipt.Tag))
+	}
 	q.add(deliveries)
 	r.lend()
 	q.pull()
@@ -299,7 +274,6 @@ func (q *queue) add(deliveries []driver.Delivery) {
 	for i := range deliveries {
 		d := &deliveries[i]
 		d.Receipt.Source = q.source
-		q.open[int64(d.Receipt.Tag)] = waiting
 		q.waitingBytes += len(d.Body)
 	}
 	if len(q.waiting) == 0 {
@@ -321,6 +295,7 @@ func (q *queue) putBack(record *remoting.Record) {
 	}
 	d := decode(record)
 	d.Receipt.Tag = uint64(record.QueueOffset)
+	q.mark(record.QueueOffset, waiting)
 	q.add([]driver.Delivery{d})
 	slices.SortFunc(q.waiting, func(a, b driver.Delivery) int { return cmp.Compare(a.Receipt.Tag, b.Receipt.Tag) })
 }

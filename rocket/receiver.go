@@ -137,7 +137,8 @@ func (r *receiver) Release(receipts []driver.Receipt) {
 		if len(q.released) == 0 {
 			q.releasedAt = now
 		}
-		q.open[offset], q.released = released, append(q.released, offset)
+		q.mark(offset, released)
+		q.released = append(q.released, offset)
 	})
 }
 
@@ -152,7 +153,7 @@ func (r *receiver) settle(receipts []driver.Receipt, mark func(q *queue, offset 
 			}
 			signal(q.member.dirty)
 		}
-		if offset := int64(receipt.Tag); q.open[offset] == lent {
+		if offset := int64(receipt.Tag); q.isLent(offset) {
 			mark(q, offset)
 			if !q.stopped { // otherwise it has left the window already
 				q.lent--
@@ -213,7 +214,7 @@ func (r *receiver) lend() {
 		q := r.ready[0]
 		n := min(len(q.waiting), max((r.window-r.lent)/len(r.ready), 1))
 		for i := range q.waiting[:n] {
-			q.open[int64(q.waiting[i].Receipt.Tag)] = lent
+			q.mark(int64(q.waiting[i].Receipt.Tag), lent)
 			q.waitingBytes -= len(q.waiting[i].Body)
 		}
 		r.batch = append(r.batch, q.waiting[:n]...)

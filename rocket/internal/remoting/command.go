@@ -102,6 +102,7 @@ type Command struct {
 	Body    []byte
 
 	opaque, flag int32
+	borrowed     bool // Body lies in its connection's buffer
 }
 
 // Status reads the code of a reply.

@@ -87,6 +87,17 @@ func Dial(ctx context.Context, cfg *driver.Config, addr string, options Options)
 // matches [ErrNotSent], done is called once, on another goroutine that it must
 // not block, with a reply of any status or with the reason that none came.
 func (c *Conn) Go(req *Request, done func(*Command, error)) error {
+	return c.Skim(req, func(reply *Command, err error) {
+		if reply != nil {
+			reply.detach()
+		}
+		done(reply, err)
+	})
+}
+
+// Skim is Go for a callback that leaves most of the reply's body to be
+// overwritten by the next. It takes what it wants through [Command.Keep].
+func (c *Conn) Skim(req *Request, done func(*Command, error)) error {
 	frame := Command{Code: int(req.Code), Version: ownVersion, Fields: c.options.Credentials.sign(req), Body: req.Body}
 	now := time.Now()
 	c.mu.Lock()
@@ -182,7 +193,7 @@ func (c *Conn) Close() error {
 func (c *Conn) read() {
 	in := bufio.NewReaderSize(c.socket, readBuffer)
 	for {
-		command, err := ReadCommand(in)
+		command, err := readCommand(in, in)
 		if err != nil {
 			c.Break(err)
 			return
@@ -199,6 +210,7 @@ func (c *Conn) read() {
 		case waiting.done != nil:
 			waiting.done(command, nil)
 		case command.flag&replyFlag == 0 && c.options.OnRequest != nil:
+			command.detach()
 			c.options.OnRequest(command)
 		}
 	}

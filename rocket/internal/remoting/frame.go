@@ -1,6 +1,8 @@
 package remoting
 
 import (
+	"bufio"
+	"bytes"
 	"crypto/hmac"
 	"crypto/sha1"
 	"encoding/base64"
@@ -82,7 +84,10 @@ func appendFrame(b []byte, c *Command) []byte {
 }
 
 // ReadCommand reads one frame, whose header may be binary or JSON.
-func ReadCommand(r io.Reader) (*Command, error) {
+func ReadCommand(r io.Reader) (*Command, error) { return readCommand(r, nil) }
+
+// readCommand leaves a frame in buffer, which is r or nil, if it fits.
+func readCommand(r io.Reader, buffer *bufio.Reader) (c *Command, err error) {
 	var prefix [8]byte
 	if _, err := io.ReadFull(r, prefix[:]); err != nil {
 		return nil, err
@@ -92,16 +97,33 @@ func ReadCommand(r io.Reader) (*Command, error) {
 	if size < headerSize || size > MaxFrame || format > binaryHeader {
 		return nil, fmt.Errorf("%w: a frame that starts %q; is this RocketMQ's remoting port?", ErrMalformed, prefix[:])
 	}
-	frame, err := readGrowing(r, size)
+	var frame []byte
+	borrowed := buffer != nil && size <= buffer.Size()
+	if borrowed {
+		frame, err = buffer.Peek(size)
+		_, _ = buffer.Discard(len(frame))
+	} else {
+		frame, err = readGrowing(r, size)
+	}
 	if err != nil {
 		return nil, err
 	}
-	c := &Command{Body: frame[headerSize:]}
+	c = &Command{Body: frame[headerSize:], borrowed: borrowed}
 	if format == jsonHeader {
 		return c, c.decodeJSON(frame[:headerSize])
 	}
 	return c, c.decodeBinary(frame[:headerSize])
 }
+
+// Keep returns a part of the body in memory that no later frame overwrites.
+func (c *Command) Keep(part []byte) []byte {
+	if c.borrowed {
+		return bytes.Clone(part)
+	}
+	return part
+}
+
+func (c *Command) detach() { c.Body, c.borrowed = c.Keep(c.Body), false }
 
 // readGrowing reads size bytes, allocating in step with what has arrived.
 func readGrowing(r io.Reader, size int) ([]byte, error) {

@@ -1,0 +1,38 @@
+package rocket
+
+import (
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"testing"
+)
+
+func TestLedgerAgreesWithASetAndStaysSmall(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	var l ledger
+	l.pulled(0) // and never finished
+	open, next, frontier := map[int64]bool{0: true}, int64(1), int64(0)
+	for range 20_000 {
+		next += 1 + random.Int64N(40)/39 // a filter leaves gaps
+		l.pulled(next)
+		l.mark(next, lent)
+		open[next] = true
+		for range 8 {
+			offset := max(1, next-random.Int64N(20))
+			if l.isLent(offset) != open[offset] {
+				t.Fatalf("offset %d is lent: %v, want %v", offset, l.isLent(offset), open[offset])
+			}
+			if l.finish(offset); open[offset] {
+				delete(open, offset)
+				frontier = max(frontier, offset+1)
+			}
+		}
+	}
+	want := slices.DeleteFunc(slices.Sorted(maps.Keys(open)), func(offset int64) bool { return offset >= frontier })
+	if got := l.holes(); !slices.Equal(got, want) {
+		t.Errorf("holes are %v, want %v", got, want)
+	}
+	if len(l.entries) > 3000 {
+		t.Errorf("%d entries for %d unfinished messages", len(l.entries), len(open))
+	}
+}
