@@ -11,7 +11,11 @@ import (
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
-const actionPub, actionSub = "Pub", "Sub"
+// RocketMQ's ACL spells these so.
+const (
+	actionPub, actionSub, actionAll = "Pub", "Sub", "All"
+	customPolicy, allow             = "Custom", "Allow"
+)
 
 // plan is all that a usage needs of the brokers.
 type plan struct {
@@ -180,10 +184,41 @@ type aclEntry struct {
 	Decision  string   `json:"decision"`
 }
 
+// denial returns the rule that denies an action, which a grant would outrank.
+// The broker obeys the closest rule that matches, and the Default policy only if
+// none of the Custom one does.
+func (a acl) denial(resource, action string) (rule string, denied bool) {
+	allowedAt, deniedAt := -1, -1
+	for _, policy := range a.Policies {
+		for _, entry := range policy.Entries {
+			prefix, wild := strings.CutSuffix(entry.Resource, "*")
+			matches := entry.Resource == resource || wild && strings.HasPrefix(resource, prefix)
+			if !matches || !slices.Contains(entry.Actions, action) && !slices.Contains(entry.Actions, actionAll) {
+				continue
+			}
+			rank := len(prefix)
+			if !wild {
+				rank++
+			}
+			if policy.Type == customPolicy {
+				rank += len(resource) + 2
+			}
+			// An exception for some addresses stays one only in the entry that grant carries over.
+			carriedOver := policy.Type == customPolicy && !wild
+			switch {
+			case entry.Decision != allow && rank > deniedAt:
+				rule, deniedAt = entry.Resource, rank
+			case entry.Decision == allow && (len(entry.SourceIPs) == 0 || carriedOver):
+				allowedAt = max(allowedAt, rank)
+			}
+		}
+	}
+	return rule, deniedAt > allowedAt
+}
+
 // grant adds to a user's grants. The broker replaces the entry for a resource,
 // so what the user has there already is carried over.
 func (s *session) grant(ctx context.Context, user string, grants map[string][]string) error {
-	const custom, allow = "Custom", "Allow"
 	subject := remoting.Text("subject", "User:"+user)
 	reply, err := s.ask(ctx, remoting.GetACL, subject)
 	if remoting.Refused(err, remoting.NotSupported) {
@@ -199,16 +234,21 @@ func (s *session) grant(ctx context.Context, user string, grants map[string][]st
 	had := map[string]aclEntry{}
 	for _, policy := range existing.Policies {
 		for _, entry := range policy.Entries {
-			if policy.Type == custom {
+			if policy.Type == customPolicy {
 				had[entry.Resource] = entry
 			}
 		}
 	}
-	policy := aclPolicy{Type: custom}
+	policy := aclPolicy{Type: customPolicy}
 	for _, resource := range slices.Sorted(maps.Keys(grants)) {
 		entry, known := had[resource]
 		if known && entry.Decision != allow {
 			return fmt.Errorf("%w: an operator has denied %s to user %q", driver.ErrDenied, resource, user)
+		}
+		for _, action := range grants[resource] {
+			if rule, denied := existing.denial(resource, action); denied {
+				return fmt.Errorf("%w: an operator has denied %s on %s to user %q, by a rule for %s", driver.ErrDenied, action, resource, user, rule)
+			}
 		}
 		actions := slices.Compact(slices.Sorted(slices.Values(append(entry.Actions, grants[resource]...))))
 		policy.Entries = append(policy.Entries, aclEntry{resource, actions, entry.SourceIPs, allow})

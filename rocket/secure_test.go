@@ -41,6 +41,7 @@ func TestLockedDown(t *testing.T) {
 	t.Run("TLSVerifies", l.verifies)
 	t.Run("WrongPassword", l.wrongPassword)
 	t.Run("WorksOnceProvisioned", l.works)
+	t.Run("OverridesNoDenial", l.overridesNoDenial)
 	t.Run("NamesWhatIsMissing", l.namesWhatIsMissing)
 }
 
@@ -109,6 +110,46 @@ func (l lockedDown) works(t *testing.T) {
 	joined := subscribe(t, c, topic, "late", nil)
 	if joined.await(t, "new"); joined.distinct() != 1 {
 		t.Errorf("the late group got %d messages, want 1", joined.distinct())
+	}
+}
+
+func (l lockedDown) overridesNoDenial(t *testing.T) {
+	const deny, fallback = "Deny", "Default"
+	rule := func(policy, decision, resource, action string, ips ...string) aclPolicy {
+		return aclPolicy{policy, []aclEntry{{resource, []string{action}, ips, decision}}}
+	}
+	for name, c := range map[string]struct {
+		rules  []aclPolicy
+		denied bool
+	}{
+		"by name":              {[]aclPolicy{rule(customPolicy, deny, "Topic:payments", actionPub)}, true},
+		"by prefix":            {[]aclPolicy{rule(customPolicy, deny, "Topic:pay*", actionPub)}, true},
+		"by default":           {[]aclPolicy{rule(fallback, deny, "Topic:payments", actionAll)}, true},
+		"of every topic":       {[]aclPolicy{rule(fallback, deny, "Topic:*", actionPub)}, true},
+		"of another topic":     {[]aclPolicy{rule(customPolicy, deny, "Topic:payroll*", actionPub)}, false},
+		"of another action":    {[]aclPolicy{rule(customPolicy, deny, "Topic:pay*", actionSub)}, false},
+		"with an exception":    {[]aclPolicy{rule(fallback, deny, "Topic:payments", actionPub), rule(customPolicy, allow, "Topic:p*", actionPub)}, false},
+		"but for one host":     {[]aclPolicy{rule(fallback, deny, "Topic:*", actionPub), rule(customPolicy, allow, "Topic:p*", actionPub, "192.0.2.1")}, true},
+		"within a wider grant": {[]aclPolicy{rule(customPolicy, allow, "Topic:p*", actionPub), rule(customPolicy, deny, "Topic:pay*", actionPub)}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			user := l.newUser(t)
+			subject := remoting.Text("subject", "User:"+user)
+			for _, rule := range c.rules {
+				_, err := firstSession(t, l.admin).Call(t.Context(), &remoting.Request{
+					Code: remoting.CreateACL, Fields: []remoting.Field{subject}, Body: mustJSON(acl{subject.Value, []aclPolicy{rule}}),
+				})
+				must(t, err)
+			}
+			provisioning := l.admin.Provision(t.Context(), driver.Usage{User: user, Publishes: []driver.Address{{Topic: "payments"}}})
+			_, publishing := l.open(t, user).Publish(t.Context(), "payments", text("m"))
+			if !c.denied {
+				must(t, errors.Join(provisioning, publishing))
+				return
+			}
+			wantError(t, provisioning, driver.ErrDenied, "Topic:payments")
+			wantError(t, publishing, driver.ErrDenied)
+		})
 	}
 }
 

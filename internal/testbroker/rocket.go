@@ -44,6 +44,8 @@ type BrokerOptions struct {
 	Properties []string
 	// ACL demands signed requests, with [User] as the administrator. It needs 5.x.
 	ACL bool
+	// PlainACL is the text of plain_acl.yml, and turns on the older ACL that reads it. It needs 4.x.
+	PlainACL string
 	// NoAutoCreate turns off the automatic creation of topics and groups.
 	NoAutoCreate bool
 	// DefaultTiming leaves out config/rocketmq-quick.properties.
@@ -133,6 +135,9 @@ func (c *RocketCluster) addBroker(ctx context.Context, place placer, o BrokerOpt
 		return fmt.Errorf("BrokerOptions.ACL needs RocketMQ 5, not %s", version)
 	}
 	s, err := place("broker")
+	if err == nil && o.PlainACL != "" {
+		err = s.write("conf/plain_acl.yml", o.PlainACL)
+	}
 	if err != nil {
 		return err
 	}
@@ -161,6 +166,9 @@ func (o BrokerOptions) properties() []string {
 	}
 	if o.NoAutoCreate {
 		lines = append(lines, "autoCreateTopicEnable=false", "autoCreateSubscriptionGroup=false")
+	}
+	if o.PlainACL != "" {
+		lines = append(lines, "aclEnable=true")
 	}
 	if o.ACL {
 		lines = append(lines,

@@ -105,8 +105,14 @@ type Command struct {
 	borrowed     bool // Body lies in its connection's buffer
 }
 
-// Status reads the code of a reply.
-func (c *Command) Status() Status { return Status(c.Code) }
+// Status reads the code of a reply. The older ACL, that of plain_acl.yml, denies
+// a request by throwing, which the broker reports like any other exception.
+func (c *Command) Status() Status {
+	if Status(c.Code) == SystemError && strings.HasPrefix(c.Remark, "org.apache.rocketmq.acl.common.AclException") {
+		return NoPermission
+	}
+	return Status(c.Code)
+}
 
 // Text returns the value of a field, or "".
 func (c *Command) Text(name string) string {
