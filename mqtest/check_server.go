@@ -52,6 +52,9 @@ func outage(begin, end func() error, witnesses ...witness) func(*trial) {
 		if t.briefly("Publish", probe.publishing(uniqueName(), message("probe"))) == nil {
 			t.Fatal("the broker still takes messages")
 		}
+		if t.briefly("Ping", probe.Ping) == nil {
+			t.Error("Ping succeeded with the broker away")
+		}
 		probe.vanish()
 		runAll(during)
 		t.must(restore(), "bringing the broker back")

@@ -11,6 +11,7 @@ import (
 
 var (
 	errClosed     = fmt.Errorf("%w: connection", driver.ErrClosed)
+	errNoBroker   = fmt.Errorf("%w: the proxy knows no broker", driver.ErrUnavailable)
 	errOutOfPlace = fmt.Errorf("%w: a record from outside the offsets that were pulled", remoting.ErrMalformed)
 )
 

@@ -1,9 +1,13 @@
 package rocket
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"net"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -113,6 +117,7 @@ func TestSendOutcomes(t *testing.T) {
 		"busy":            {refusing(remoting.SystemBusy, ""), driver.ErrUnavailable},
 		"disk full":       {refusing(remoting.ServiceNotAvailable, ""), driver.ErrUnavailable},
 		"no grant":        {refusing(remoting.NoPermission, ""), driver.ErrDenied},
+		"no grant on 4.9": {refusing(remoting.SystemError, "org.apache.rocketmq.acl.common.AclException: No default permission for topic=t"), driver.ErrDenied},
 		"a confirm that nobody asked for": {func(request *remoting.Command) []byte {
 			return append(replying(remoting.Command{})(&remoting.Command{}), refusing(remoting.SystemBusy, "")(request)...)
 		}, driver.ErrUnavailable},
@@ -136,6 +141,35 @@ func TestSendOutcomes(t *testing.T) {
 		route := replying(remoting.Command{Body: []byte(`{"queueDatas":[{"writeQueueNums":2000000000}]}`)})
 		wantError(t, publishTo(t, map[remoting.Code]answer{remoting.GetRoute: route}, "m")[0].Err, remoting.ErrMalformed)
 	})
+}
+
+// The proxy answers a login, and refuses a request for want of a grant, by itself.
+func TestPingLooksPastTheProxy(t *testing.T) {
+	for name, refusal := range map[string]remoting.Status{"granted": remoting.OK, "not granted": remoting.NoPermission} {
+		t.Run(name, func(t *testing.T) {
+			var down atomic.Bool
+			unlessDown := func(failure remoting.Status, healthy remoting.Command) answer {
+				return func(request *remoting.Command) []byte {
+					if down.Load() {
+						return replying(remoting.Command{Code: int(failure)})(request)
+					}
+					return replying(healthy)(request)
+				}
+			}
+			route := fmt.Appendf(nil, `{"brokerDatas":[{"brokerName":"b","brokerAddrs":{0:%q}}],"queueDatas":[{"brokerName":"b","perm":6,"writeQueueNums":1}]}`,
+				strings.TrimPrefix(fake(t, map[remoting.Code]answer{
+					remoting.GetMinOffset: unlessDown(cmp.Or(refusal, remoting.SystemError), remoting.Command{Code: int(refusal)}),
+				}), "rocketmq://"))
+			c := openDriver(t, testConfig(t, fake(t, map[remoting.Code]answer{
+				remoting.GetCluster: replying(remoting.Command{Code: int(remoting.NotSupported)}),
+				remoting.GetRoute:   unlessDown(remoting.NoSuchTopic, remoting.Command{Body: route}),
+			})))
+			_, err := c.topicFor(driver.Address{Topic: "t"}).find(t.Context())
+			must(t, errors.Join(err, c.Ping(t.Context())))
+			down.Store(true)
+			wantError(t, c.Ping(t.Context()), driver.ErrUnavailable)
+		})
+	}
 }
 
 func TestSilentServerIsGivenUp(t *testing.T) {

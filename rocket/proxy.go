@@ -1,9 +1,11 @@
 package rocket
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"regexp"
 	"slices"
 	"time"
@@ -127,6 +129,59 @@ func (m messageType) appendMark(properties []byte) []byte {
 		return remoting.AppendProperty(properties, propertyFIFO, "mq")
 	}
 	return properties
+}
+
+func (c *conn) logInToProxy(ctx context.Context) error {
+	_, err := c.askNameServers(ctx, hello)
+	return explain(err, "logging in to the proxy")
+}
+
+// pingThroughProxy asks for something that the proxy forwards, since it answers
+// hello by itself. All such requests need a grant.
+func (c *conn) pingThroughProxy(ctx context.Context) error {
+	var err error
+	if len(c.knownBrokers()) == 0 {
+		_, err = c.listShares(ctx, selfTestTopic)
+	}
+	if err == nil {
+		var answers []*remoting.Command
+		answers, err = gather(ctx, c.knownBrokers(), 0, func(ctx context.Context, b *broker) (*remoting.Command, error) {
+			s, err := b.session(ctx)
+			if err != nil {
+				return nil, err
+			}
+			return s.ask(ctx, remoting.GetMinOffset, remoting.Text("topic", selfTestTopic), remoting.Number("queueId", 0))
+		})
+		if len(answers) > 0 {
+			return nil
+		}
+	}
+	if remoting.Refused(err, remoting.NoPermission) {
+		return c.pingByRoute(ctx)
+	}
+	return explain(cmp.Or(err, errNoBroker), "ping")
+}
+
+// pingByRoute makes do with the proxy's word that a topic in use still has a broker.
+func (c *conn) pingByRoute(ctx context.Context) error {
+	err := c.logInToProxy(ctx)
+	if err != nil {
+		return err
+	}
+	c.mu.RLock()
+	topics := slices.Collect(maps.Values(c.topics))
+	c.mu.RUnlock()
+	for _, t := range topics {
+		if t.route.Load() == nil {
+			continue
+		}
+		var shares map[string]share
+		if shares, err = c.listShares(ctx, t.name); len(shares) > 0 {
+			return nil
+		}
+		err = cmp.Or(err, errNoBroker)
+	}
+	return err
 }
 
 // Vet also creates the topic, so that one that cannot be had fails before a

@@ -134,6 +134,7 @@ func TestProxyWithSingleTypes(t *testing.T) {
 	}
 	must(t, open(t, cluster.URL).Provision(t.Context(), mq.Needs{ProducerGroups: []string{"shop", "refused"}}))
 	c := open(t, url)
+	must(t, c.Ping(t.Context())) // before it knows any broker
 	refused, err := c.TxProducer(t.Context(), "refused", alwaysCommit)
 	must(t, err)
 

@@ -129,7 +129,7 @@ func (c *conn) greet(ctx context.Context) error {
 	}
 	brokers, _, err := c.listBrokers(ctx)
 	if c.proxied = remoting.Refused(err, remoting.NotSupported); c.proxied {
-		return c.Ping(ctx)
+		return c.logInToProxy(ctx)
 	}
 	if err != nil {
 		return err
@@ -158,8 +158,7 @@ func (c *conn) Capabilities() driver.Capabilities { return c.capabilities }
 // Ping succeeds if any broker answers.
 func (c *conn) Ping(ctx context.Context) error {
 	if c.proxied {
-		_, err := c.askNameServers(ctx, hello)
-		return explain(err, "logging in to the proxy")
+		return c.pingThroughProxy(ctx)
 	}
 	answers, failures := gather(ctx, c.knownBrokers(), 0, func(ctx context.Context, b *broker) (*remoting.Command, error) {
 		s, err := b.session(ctx)

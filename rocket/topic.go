@@ -193,7 +193,7 @@ func (t *topic) homes(ctx context.Context, beside *route) ([]*broker, error) {
 	if t.client.proxied {
 		// It says the same of every topic while its brokers are down.
 		if shares, err := t.client.listShares(ctx, selfTestTopic); err == nil && len(shares) == 0 {
-			return nil, fmt.Errorf("%w: the proxy knows no broker, and so no topic %q", driver.ErrUnavailable, t.name)
+			return nil, fmt.Errorf("%w, and so no topic %q", errNoBroker, t.name)
 		}
 		return nil, missing("topic", t.name, "the proxy cannot create one")
 	}
