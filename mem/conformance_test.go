@@ -14,9 +14,10 @@ import (
 func TestConformance(t *testing.T) {
 	name := mq.NewID()
 	mqtest.Run(t, mqtest.Broker{
-		Driver:    mem.Driver,
-		URL:       "mem://" + name,
-		InProcess: true,
+		Driver:             mem.Driver,
+		URL:                "mem://" + name,
+		InProcess:          true,
+		CountsRedeliveries: true,
 		// The nearest thing to another client is a message with nothing but an ID and a body.
 		PublishPlain: func(ctx context.Context, topic string, body []byte) error {
 			conn, err := mem.Driver.Open(ctx, driver.Config{Hosts: []string{name}})

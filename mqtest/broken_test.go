@@ -42,6 +42,8 @@ var defects = map[string]defect{
 	"AcknowledgesOnRelease": {"Consume/12_ShutdownHandsBackUnstarted", "never got", tap.Hooks{Release: driver.Receiver.Ack}},
 	"AcknowledgesOnClose":   {"Crash/Consumer", "never got", acknowledgingOnClose()},
 	"IgnoresTheWindow":      {"Consume/08_LimitsHoldOverABacklog", "in-flight limit", joining(func(in *driver.Intake) { in.Window = 1 << 20 })},
+	"StarvesASecondMember":  {"Consume/08_LimitsHoldOverABacklog", "second member", starvingOnALog()},
+	"CountsNoRedeliveries":  {"Consume/10_EndlessRedeliveryIsDeadLettered", "counted 0", tap.Hooks{Deliver: uncounted}},
 	"RetriesToEveryGroup":   {"Consume/09_FailureComesBackToItsGroup", "too many deliveries", altering(func(msg *driver.Outgoing) { msg.To.Group = "" })},
 	"ForgetsAttempts":       {"Consume/09_FailureComesBackToItsGroup", "came with Attempts", altering(func(msg *driver.Outgoing) { msg.Attempts = 0 })},
 	"DropsAfterTwentyTries": {"Consume/09_NoHiddenLimitOnRetries", "never got", dropping(func(msg *driver.Outgoing) bool { return msg.Attempts >= 20 })},
@@ -198,6 +200,25 @@ func acknowledgingOnClose() tap.Hooks {
 		r.Ack(log.all())
 		return r.Close(ctx)
 	}}
+}
+
+// starvingOnALog puts every member but the first in a group that has nothing.
+func starvingOnALog() tap.Hooks {
+	var joined atomic.Bool
+	hooks := joining(func(intake *driver.Intake) {
+		if joined.Swap(true) {
+			intake.Group = audit
+		}
+	})
+	hooks.Capabilities = func(caps *driver.Capabilities) { caps.Log = true }
+	return hooks
+}
+
+func uncounted(batch []driver.Delivery) []driver.Delivery {
+	for i := range batch {
+		batch[i].Redeliveries = 0
+	}
+	return batch
 }
 
 func reversed(batch []driver.Delivery) []driver.Delivery {

@@ -35,6 +35,14 @@ type Broker struct {
 	// Without it the tests that stop, kill or freeze the broker are skipped.
 	StartServer func(t *testing.T) (url string, server Server)
 
+	// CountsRedeliveries says that the driver sets [driver.Delivery.Redeliveries].
+	// Without it, a driver that reports no count is not held to keeping one.
+	CountsRedeliveries bool
+
+	// Alongside are tests of your own, by name, that mostly wait. They run beside
+	// the suite's checks, must not be parallel, and must leave no goroutine.
+	Alongside map[string]func(*testing.T)
+
 	// Limits are the promises that the broker itself cannot keep.
 	Limits Limits
 }
@@ -66,6 +74,10 @@ type Limits struct {
 
 	// NewGroupReplays says that a new group starts at the topic's oldest message.
 	NewGroupReplays bool
+
+	// OneSource says that a topic of a [driver.Capabilities.Log] broker is one
+	// log, so that a second member only stands by.
+	OneSource bool
 
 	// Takeover is how long the broker may keep what a vanished member held, on
 	// top of the driver's [driver.Capabilities.Lease].

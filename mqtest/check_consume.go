@@ -2,6 +2,7 @@ package mqtest
 
 import (
 	"context"
+	"net"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -12,6 +13,7 @@ import (
 )
 
 var consumeChecks = []check{
+	{"10_EndlessRedeliveryIsDeadLettered", endlessRedeliveryIsDeadLettered}, // first, as it can wait longest
 	{"08_FinishedMessagesStayFinished", finishedMessagesStayFinished},
 	{"08_ExactlyOnceAsMembersChange", exactlyOnceAsMembersChange},
 	{"08_LimitsHoldOverABacklog", limitsHoldOverABacklog},
@@ -28,13 +30,13 @@ var consumeChecks = []check{
 	{"09_NewerFormatIsKept", newerFormatIsKept},
 	{"10_TimeoutCostsAnAttempt", timeoutCostsAnAttempt},
 	{"10_ShutdownCostsNoAttempt", shutdownCostsNoAttempt},
-	{"10_EndlessRedeliveryIsDeadLettered", endlessRedeliveryIsDeadLettered},
 	{"11_LeasesAreRenewed", leasesAreRenewed},
 	{"11_HandlerIsCancelledBeforeTheCap", handlerIsCancelledBeforeTheCap},
 	{"11_SecondResponseIsAnError", secondResponseIsAnError},
 	{"11_StaleResponseSettlesNothing", staleResponseSettlesNothing},
 	{"12_ShutdownLetsHandlersFinish", shutdownLetsHandlersFinish},
 	{"12_ShutdownHandsBackUnstarted", shutdownHandsBackUnstarted},
+	{"12_TimedOutShutdownKeepsWhatIsFinished", timedOutShutdownKeepsWhatIsFinished},
 	{"12_ShutdownAwaitsManualResponses", shutdownAwaitsManualResponses},
 	{"12_ClosedClientRefusesCalls", closedClientRefusesCalls},
 	{"13_ReconnectsAndSaysSo", reconnectsAndSaysSo},
@@ -87,31 +89,79 @@ func holding(held *gauge) tap.Hooks {
 	}
 }
 
+// meteredConn counts the bytes that are read from it.
+type meteredConn struct {
+	net.Conn
+	read *atomic.Int64
+}
+
+func (c meteredConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	c.read.Add(int64(n))
+	return n, err
+}
+
+// openMetered is openTapped, and also sees what the driver reads and keeps from mq.
+func (t *trial) openMetered(hooks tap.Hooks, read *atomic.Int64) *client {
+	t.Helper()
+	c := t.newClient()
+	t.must(c.connect(tap.Driver(t.Driver, hooks), t.URL, mq.WithDialer(func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := c.net.Dial(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		return meteredConn{conn, read}, nil
+	})), "Open")
+	return c
+}
+
 // A stuck member takes no more than its share of a backlog, and a second one in
 // the same process works beside it.
 func limitsHoldOverABacklog(t *trial) {
-	const concurrency, window = 4, 16
+	const concurrency, window, backlog, size = 4, 16, 10_000, 512
 	publisher := t.open()
 	topic := publisher.newTopic(billing)
-	ids := publisher.publish(topic, numbered("order", scaled(10_000))...)
+	msgs, body := numbered("order", scaled(backlog)), noise(size)
+	for i := range msgs {
+		msgs[i].Body = body
+	}
+	ids := publisher.publish(topic, msgs...)
 
 	var held, running gauge
-	release := make(chan struct{})
-	slow := t.openTapped(holding(&held)).consume(topic, billing, func(ctx context.Context, _ *mq.Delivery) error {
+	var read atomic.Int64
+	release, limp := make(chan struct{}), make(chan struct{})
+	slow := t.openMetered(holding(&held), &read).consume(topic, billing, func(ctx context.Context, _ *mq.Delivery) error {
 		running.add(1)
 		defer running.add(-1)
-		return t.hold(ctx, release)
+		select {
+		case <-limp:
+		case <-release:
+		case <-t.ctx.Done():
+		}
+		select {
+		case <-time.After(moment):
+		case <-release:
+		}
+		return context.Cause(ctx)
 	}, mq.WithConcurrency(concurrency), mq.WithMaxInFlight(window))
 	slow.awaitTotal(concurrency)
 
 	quick := t.open().consume(topic, billing, nil)
+	share := len(ids) / 2
+	if t.facts.Log { // there, each member has queues, which move only when their handlers end
+		share = len(ids) / 10
+		close(limp)
+	}
 	// A driver with several sources may exceed the window by a small factor.
 	overfull := func() bool { return held.peak.Load() > 4*window }
-	if !t.facts.Log { // there, a queue stays with its member until the handlers end
-		t.until("the second member is well under way", func() bool { return overfull() || quick.total() > len(ids)/2 })
+	if !t.Limits.OneSource {
+		t.until("the second member is well under way", func() bool { return overfull() || quick.total() > share })
 	}
 	if overfull() {
 		t.Errorf("a member with an in-flight limit of %d held %d messages", window, held.peak.Load())
+	}
+	if read.Load() > backlog*size/2 {
+		t.Errorf("a member that had started %d messages of %d bytes read %d bytes", slow.total(), size, read.Load())
 	}
 	close(release)
 	if !t.reaches(len(ids), func() int { return slow.total() + quick.total() }) {

@@ -98,7 +98,10 @@ func endlessRedeliveryIsDeadLettered(t *trial) {
 	t.must(m.Close(t.ctx), "Receiver.Close")
 
 	g := c.consume(topic, billing, nil)
-	if d.Redeliveries < limit { // the broker keeps no count of these
+	if d.Redeliveries < limit {
+		if t.CountsRedeliveries {
+			t.Fatalf("the driver counted %d of %d redeliveries", d.Redeliveries, limit)
+		}
 		g.expectAttempts("poison", 1)
 		return
 	}

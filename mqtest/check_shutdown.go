@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/mqtest/internal/tap"
 )
 
 // Twenty handlers are at work when Shutdown begins, and each then publishes.
@@ -89,6 +91,47 @@ func shutdownCostsNoAttempt(t *trial) {
 	if ids := heir.deadLetters(g.topic); len(ids) > 0 {
 		t.Errorf("Shutdown made dead letters: %s", some(ids))
 	}
+}
+
+// Twenty handlers never end, and finished messages lie before and behind theirs.
+func timedOutShutdownKeepsWhatIsFinished(t *trial) {
+	const handlers = 20
+	var held gauge
+	hooks, left := holding(&held), make(chan error, 1)
+	hooks.CloseReceiver = func(ctx context.Context, r driver.Receiver) error {
+		err := r.Close(ctx)
+		select {
+		case left <- err:
+		default:
+		}
+		return err
+	}
+	msgs := numbered("order", 5*handlers)
+	var stuck []string
+	for i := 2; i < len(msgs); i += 5 {
+		stuck = append(stuck, msgs[i].ID)
+	}
+	member := t.openOn(tap.Driver(t.Driver, hooks), t.shortLease()...)
+	g := member.consume(uniqueName(), billing, func(ctx context.Context, d *mq.Delivery) error {
+		if slices.Contains(stuck, d.ID) {
+			return t.hold(ctx, nil)
+		}
+		return nil
+	}, mq.WithConcurrency(2*handlers))
+	g.await(member.publish(g.topic, msgs...)...)
+	t.until("the rest are finished", func() bool { return held.now.Load() == handlers })
+	t.wantError(t.briefly("Shutdown", member.Shutdown), context.DeadlineExceeded, "Shutdown under stuck handlers")
+
+	err := next(t, left, "the member to leave")
+	heir := t.open().consume(g.topic, billing, nil)
+	if t.facts.Log && err != nil {
+		// The moment that mq allows was too short to copy the unfinished messages out of the way.
+		t.Logf("the log is replayed as after a crash: %v", err)
+		heir.await(stuck...)
+	} else {
+		heir.expect(stuck...)
+	}
+	heir.expectFirstAttempts()
 }
 
 func shutdownAwaitsManualResponses(t *trial) {

@@ -52,6 +52,11 @@ func Run(t *testing.T, b Broker) {
 	before := goleak.IgnoreCurrent()
 	s.learnFacts(t)
 
+	var alongside sync.WaitGroup
+	for name, test := range s.Alongside {
+		alongside.Go(func() { t.Run(name, test) })
+	}
+
 	slots := make(chan struct{}, checksAtOnce)
 	var chapters sync.WaitGroup
 	for name, checks := range map[string][]check{
@@ -70,6 +75,7 @@ func Run(t *testing.T, b Broker) {
 	}
 	chapters.Wait()
 	t.Run("Server", s.runOnPrivateServer)
+	alongside.Wait()
 
 	expectNoGoroutines(t, before)
 

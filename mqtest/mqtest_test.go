@@ -22,7 +22,7 @@ func TestBrokenDriver(t *testing.T) {
 		t.Skip("only TestSuiteCatches runs this")
 	}
 	patience = 12 * time.Second
-	Run(t, Broker{Driver: tap.Driver(mem.Driver, broken.hooks), URL: "mem://broken", InProcess: true})
+	Run(t, Broker{Driver: tap.Driver(mem.Driver, broken.hooks), URL: "mem://broken", InProcess: true, CountsRedeliveries: true})
 }
 
 // The same checks pass on the sound driver, in package mem.

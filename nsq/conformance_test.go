@@ -24,9 +24,10 @@ func TestConformance(t *testing.T) {
 	broker, err := url.Parse(os.Getenv(conformanceURL))
 	must(t, err)
 	mqtest.Run(t, mqtest.Broker{
-		Driver:         nsq.Driver,
-		URL:            broker.String(),
-		MessageTimeout: 2 * time.Second,
+		Driver:             nsq.Driver,
+		URL:                broker.String(),
+		MessageTimeout:     2 * time.Second,
+		CountsRedeliveries: true,
 		PublishPlain: func(_ context.Context, topic string, body []byte) error {
 			return publishStock(broker.Host, topic, body)
 		},

@@ -15,9 +15,11 @@ import (
 func TestConformance(t *testing.T) {
 	url := testbroker.URL(t, testbroker.Rabbit)
 	mqtest.Run(t, mqtest.Broker{
-		Driver:         rabbit.Driver,
-		URL:            url,
-		MessageTimeout: 4 * time.Second,
+		Driver:             rabbit.Driver,
+		URL:                url,
+		MessageTimeout:     4 * time.Second,
+		CountsRedeliveries: true,
+		Alongside:          map[string]func(*testing.T){"ConsumerTimeout": busyMemberBeatsTheConsumerTimeout},
 		PublishPlain: func(ctx context.Context, topic string, body []byte) error {
 			connection, err := amqp.Dial(url)
 			if err != nil {

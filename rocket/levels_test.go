@@ -1,45 +1,11 @@
 package rocket
 
 import (
-	"os"
-	"strings"
 	"testing"
 	"time"
 
-	"github.com/mq/mq"
-	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/testbroker"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
-
-// TestMixedCluster has a 4.9 broker whose levels have been changed beside a 5.x one.
-func TestMixedCluster(t *testing.T) {
-	t.Parallel()
-	old := os.Getenv("ROCKETMQ_VERSION")
-	if !strings.HasPrefix(old, "4.") {
-		t.Skip("RocketMQ 4 listens on every interface, so it starts only with ROCKETMQ_VERSION=4.9.7")
-	}
-	url := testbroker.StartRocket(t, testbroker.RocketOptions{Version: "5.5.1", Brokers: []testbroker.BrokerOptions{
-		{Version: old, Properties: []string{"messageDelayLevel=10m 3s 2s 1h"}}, {},
-	}}).URL
-	if caps := openDriver(t, testConfig(t, url)).Capabilities(); caps.Version != old || caps.DelayMargin != 2*time.Second {
-		t.Fatalf("got %+v", caps)
-	}
-	c, topic := open(t, url), "orders"
-	retriesAndBuries(t, c, topic, "first")
-
-	got := subscribe(t, c, topic, "late", nil)
-	var delays []time.Duration
-	for i := range 64 { // in turn to each queue of both brokers
-		delays = append(delays, time.Duration(i)*125*time.Millisecond)
-	}
-	t.Logf("at most %v late", delaysAreKept(t, c, topic, got, delays...))
-	if got.distinct() != len(delays) {
-		t.Errorf("the late group got %d messages, want %d", got.distinct(), len(delays))
-	}
-	_, err := c.Subscribe(t.Context(), topic, "late", mq.HandlerFunc(ignore), mq.WithOrdering())
-	wantError(t, err, driver.ErrInvalid)
-}
 
 func TestDelayProperty(t *testing.T) {
 	const timer, levels = "timerWheelEnable=true\n", "timerWheelEnable=false\n"

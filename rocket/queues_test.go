@@ -1,6 +1,7 @@
 package rocket
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"sync"
@@ -59,15 +60,18 @@ func TestReleasedMessagesPassARunningHandler(t *testing.T) {
 
 func TestMembersChangeWithoutDuplicates(t *testing.T) {
 	t.Parallel()
-	url, topic := testbroker.URL(t, testbroker.Rocket), unique("churn")
-	c := open(t, url)
+	membersChangeWithoutDuplicates(t, testbroker.URL(t, testbroker.Rocket), 20)
+}
+
+func membersChangeWithoutDuplicates(t *testing.T, url string, rounds int) {
+	c, topic := open(t, url), unique("churn")
 	var members []*arrivals
 	var sent []mq.Message
 	uneven := func(d *mq.Delivery) error {
 		time.Sleep(time.Duration(d.Body[len(d.Body)-1]%4) * 3 * time.Millisecond) // so that they finish out of order
 		return nil
 	}
-	for round := range 20 {
+	for round := range rounds {
 		members = append(members, subscribe(t, c, topic, "g", uneven))
 		batch := numbered(fmt.Sprint(round, "-"), 500)
 		publish(t, c, topic, batch...)
@@ -90,6 +94,51 @@ func TestMembersChangeWithoutDuplicates(t *testing.T) {
 		if n := count(m); n != 1 {
 			t.Fatalf("%s was handled %d times", m.Body, n)
 		}
+	}
+}
+
+// Every queue has a handler that runs for longer than its lock lasts, while a
+// second member keeps asking for half of them.
+func locksOutlastSlowHandlers(t *testing.T, url string) {
+	const lockLife, slots = time.Minute, 32
+	topic, release := unique("locks"), make(chan struct{})
+	first, second := open(t, url), open(t, url)
+	slow := &arrivals{byBody: map[string][]arrival{}}
+	_, err := first.Subscribe(t.Context(), topic, "g", mq.HandlerFunc(func(ctx context.Context, d *mq.Delivery) error {
+		_ = slow.HandleMessage(ctx, d)
+		select {
+		case <-release:
+		case <-ctx.Done():
+			t.Errorf("a slow handler was cancelled: %v", context.Cause(ctx))
+		}
+		return nil
+	}), mq.WithConcurrency(slots))
+	must(t, err)
+	finish := sync.OnceFunc(func() { close(release) })
+	defer finish()
+	msgs := numbered("m", 3*slots)
+	for i := range msgs {
+		msgs[i].Key = fmt.Sprint(i % slots)
+	}
+	publish(t, first, topic, msgs[:slots]...)
+	slow.awaitAll(t, msgs[:slots])
+	publish(t, first, topic, msgs[slots:]...)
+
+	other := subscribe(t, second, topic, "g", nil)
+	time.Sleep(lockLife + 3*time.Second)
+	if n := other.distinct(); n > 0 {
+		t.Errorf("the second member got %d messages from queues whose handlers were running", n)
+	}
+	finish()
+	eventually(t, "the rest arrive", func() bool { return slow.distinct()+other.distinct() >= len(msgs) })
+	must(t, errors.Join(first.Close(), second.Close()))
+	for _, m := range msgs {
+		if n := len(slow.of(string(m.Body))) + len(other.of(string(m.Body))); n != 1 {
+			t.Errorf("%s was handled %d times", m.Body, n)
+		}
+	}
+	if other.distinct() == 0 {
+		t.Error("the second member never got its share")
 	}
 }
 
