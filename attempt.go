@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -17,6 +16,9 @@ import (
 // attempt is one run of the handler on one message. It is over when the handler
 // has returned and the message is answered or taken away, in either order. It is
 // also the handler's context, which costs nothing until the handler looks at it.
+//
+// The handler may keep it, so it cannot be reused, and its size sets the pace of
+// the garbage collector. What most attempts lack is therefore behind pointers.
 type attempt struct {
 	delivery Delivery
 	sub      *subscription
@@ -24,27 +26,36 @@ type attempt struct {
 	source   driver.Source
 	id       string // as delivered, whatever the handler does to its Delivery
 	number   int
-	dueAt    time.Time
-	deadline time.Time
+	*times
+	berth    *berth // set in a batch
+	realised atomic.Pointer[cancellable]
 	manual   atomic.Bool
-	realise  sync.Once
-
-	gathering *gathering // set in a batch
-	place     int        // in that batch
 
 	// The rest is guarded by the subscription's mutex.
-	node      list.Node[attempt]
-	lease     *lease // until answered or taken away
-	lane      *lane
-	returned  bool
-	responded bool
-	response  Response
-	stale     error // what a response gets from now on
-	timer     *time.Timer
-	ctx       context.Context
-	cancel    context.CancelCauseFunc
-	cause     error // why the context has ended
+	returned bool
+	overdue  bool // the message was taken from the handler
+	node     list.Node[attempt]
+	lease    *lease // until answered or taken away
+	lane     *lane
+	response *Response
+	cause    error // why the context has ended
 }
+
+type times struct {
+	dueAt, deadline time.Time
+	timer           *time.Timer // guarded by the subscription's mutex
+}
+
+type cancellable struct {
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+}
+
+// These are shared, and never written to.
+var (
+	untimed     = &times{}
+	plainFinish = &Response{Action: ActionFinish}
+)
 
 var (
 	errTimedOut = fmt.Errorf("the handler ran past its timeout: %w", context.DeadlineExceeded)
@@ -74,35 +85,48 @@ func (a *attempt) respond(given Response, brake bool) error {
 	if !a.deadline.IsZero() && !time.Now().Before(a.deadline) {
 		a.timeOut() // whether or not its timer has fired yet
 	}
-	return a.answer(given, brake, ErrResponded)
+	return a.answer(given, brake, false)
 }
 
 func (a *attempt) timeOut() { a.overrule(errTimedOut) }
 
 // overrule answers in place of a handler that has taken too long.
 func (a *attempt) overrule(reason error) {
-	_ = a.answer(Response{Action: ActionRequeue, Delay: DefaultDelay, Err: reason}, true, ErrLeaseLost)
+	_ = a.answer(Response{Action: ActionRequeue, Delay: DefaultDelay, Err: reason}, true, true)
 }
 
-// answer settles the message, unless that has been done. later is the error for
-// any response after this one.
-func (a *attempt) answer(given Response, brake bool, later error) error {
+// stale returns the error that a response would get, if any.
+func (a *attempt) stale() error {
+	switch {
+	case a.overdue:
+		return ErrLeaseLost
+	case a.response != nil:
+		return ErrResponded
+	}
+	return nil
+}
+
+// answer settles the message, unless that has been done. overdue says that the
+// answer is not the handler's.
+func (a *attempt) answer(given Response, brake, overdue bool) error {
 	s, outcome := a.sub, given
 	if a.session != nil && given.Action != ActionFinish {
 		outcome = s.decide(given, a.number)
 	}
 
 	s.mu.Lock()
-	if stale := a.stale; stale != nil {
+	if stale := a.stale(); stale != nil {
 		s.mu.Unlock()
 		return stale
 	}
-	a.responded, a.response, a.stale = true, given, later
+	if a.response, a.overdue = plainFinish, overdue; given != *plainFinish {
+		a.response = new(given)
+	}
 	if a.session == nil {
 		s.mu.Unlock()
 		return nil
 	}
-	if errors.Is(later, ErrLeaseLost) && errors.Is(given.Err, ErrLeaseLost) {
+	if overdue && errors.Is(given.Err, ErrLeaseLost) {
 		a.endContext(ErrLeaseLost)
 	}
 	s.settle(a.detach(), outcome)
@@ -120,7 +144,7 @@ func (a *attempt) answer(given Response, brake bool, later error) error {
 
 // revoke takes the message away with no answer, and at no cost in attempts.
 func (a *attempt) revoke(cause error) {
-	a.stale = ErrLeaseLost
+	a.overdue = true
 	a.detach()
 	a.endContext(cause)
 	a.concludeIfOver()
@@ -154,26 +178,31 @@ func (a *attempt) concludeIfOver() {
 
 func (a *attempt) endContext(cause error) {
 	a.cause = cmp.Or(a.cause, cause)
-	if a.cancel != nil {
-		a.cancel(a.cause)
+	if c := a.realised.Load(); c != nil {
+		c.cancel(a.cause)
 	}
 }
 
 // context makes the real context on first use.
 func (a *attempt) context() context.Context {
-	a.realise.Do(func() {
-		a.sub.mu.Lock()
-		defer a.sub.mu.Unlock()
-		a.ctx, a.cancel = context.WithCancelCause(context.Background())
-		if a.cause != nil {
-			a.cancel(a.cause)
-		} else if !a.deadline.IsZero() {
-			cancel := a.cancel
-			ctx, release := context.WithDeadline(a.ctx, a.deadline)
-			a.ctx, a.cancel = ctx, func(cause error) { cancel(cause); release() }
-		}
-	})
-	return a.ctx
+	if c := a.realised.Load(); c != nil {
+		return c.ctx
+	}
+	a.sub.mu.Lock()
+	defer a.sub.mu.Unlock()
+	if c := a.realised.Load(); c != nil {
+		return c.ctx
+	}
+	ctx, cancel := context.WithCancelCause(context.Background())
+	c := &cancellable{ctx, cancel}
+	if a.cause != nil {
+		cancel(a.cause)
+	} else if !a.deadline.IsZero() {
+		limited, release := context.WithDeadline(ctx, a.deadline)
+		c.ctx, c.cancel = limited, func(cause error) { cancel(cause); release() }
+	}
+	a.realised.Store(c)
+	return c.ctx
 }
 
 func (a *attempt) Deadline() (time.Time, bool) { return a.deadline, !a.deadline.IsZero() }

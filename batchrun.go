@@ -44,7 +44,7 @@ func (s *subscription) runBatch() {
 			break
 		}
 		a := s.start(l)
-		a.gathering, a.place = g, len(attempts)
+		a.berth = &berth{g, len(attempts)}
 		attempts = append(attempts, a)
 		if lastChance {
 			break
@@ -70,6 +70,12 @@ type gathering struct {
 	over    chan struct{}
 }
 
+// berth is an attempt's place in its gathering.
+type berth struct {
+	*gathering
+	place int
+}
+
 // seat is a delivery that has passed the middleware, and waits for its result.
 type seat struct {
 	ctx      context.Context
@@ -80,13 +86,13 @@ type seat struct {
 // joinBatch is the handler that the middleware wraps.
 func joinBatch(ctx context.Context, d *Delivery) error {
 	a := d.state()
-	if a.gathering == nil {
+	if a.berth == nil {
 		return fmt.Errorf("%w: middleware passed on a Delivery that is not a copy of the one it was given", ErrInvalid)
 	}
 	own := &seat{ctx, d, make(chan error, 1)}
 	select {
-	case a.gathering.arrived <- own:
-	case <-a.gathering.over: // middleware passed it on after returning
+	case a.berth.arrived <- own:
+	case <-a.berth.over: // middleware passed it on after returning
 		a.sub.callBatch([]*seat{own})
 	}
 	return <-own.result
@@ -128,7 +134,7 @@ func (g *gathering) run(s *subscription, attempts []*attempt) {
 
 // callBatch calls the handler, and gives each seat its result.
 func (s *subscription) callBatch(seats []*seat) {
-	slices.SortStableFunc(seats, func(a, b *seat) int { return a.delivery.attempt.place - b.delivery.attempt.place })
+	slices.SortStableFunc(seats, func(a, b *seat) int { return a.delivery.attempt.berth.place - b.delivery.attempt.berth.place })
 	batch := &Batch{Deliveries: make([]*Delivery, len(seats)), contexts: make(map[*attempt]context.Context, len(seats))}
 	for i, own := range seats {
 		batch.Deliveries[i], batch.contexts[own.delivery.attempt] = own.delivery, own.ctx

@@ -31,7 +31,7 @@ type Delivery struct {
 
 func (d *Delivery) state() *attempt {
 	if d.attempt == nil {
-		d.attempt = &attempt{sub: &subscription{}}
+		d.attempt = &attempt{sub: &subscription{}, times: untimed}
 	}
 	return d.attempt
 }
@@ -78,10 +78,11 @@ func (d *Delivery) Touch() error {
 	a := d.state()
 	a.sub.mu.Lock()
 	defer a.sub.mu.Unlock()
-	if a.stale == nil && a.lease != nil {
+	stale := a.stale()
+	if stale == nil && a.lease != nil {
 		a.session.renew(a.lease)
 	}
-	return a.stale
+	return stale
 }
 
 // DisableAutoResponse makes the handler's result mean nothing, so that it can pass
@@ -107,7 +108,10 @@ func (d *Delivery) Response() (Response, bool) {
 	a := d.state()
 	a.sub.mu.Lock()
 	defer a.sub.mu.Unlock()
-	return a.response, a.responded
+	if a.response == nil {
+		return Response{}, false
+	}
+	return *a.response, true
 }
 
 // DueAt is when a delayed or requeued message was due, and zero for any other.

@@ -169,7 +169,10 @@ func (s *subscription) dismissWorkers() {
 func (s *subscription) start(l *lease) *attempt {
 	a := &attempt{
 		sub: s, session: l.session, source: l.Receipt.Source, lease: l, lane: l.lane,
-		id: l.ID, number: l.Attempts + 1, dueAt: l.DueAt,
+		id: l.ID, number: l.Attempts + 1, times: untimed,
+	}
+	if !l.DueAt.IsZero() || s.timeout > 0 {
+		a.times = &times{dueAt: l.DueAt}
 	}
 	a.delivery = Delivery{
 		Message: fromWire(&l.Message, l.lendBody()),
