@@ -21,6 +21,10 @@ func handOver(w io.Writer) io.Writer {
 	return w
 }
 
+// pipeSpin is how long a write watches the pipe before it sleeps. The kernel adds as
+// much to the shortest sleep, and a reader that keeps up needs far less.
+const pipeSpin = 50 * time.Microsecond
+
 type unbufferedPipe struct{ file *os.File }
 
 func (p unbufferedPipe) Write(data []byte) (int, error) {
@@ -30,10 +34,15 @@ func (p unbufferedPipe) Write(data []byte) (int, error) {
 	}
 	// The kernel reports a reader that has gone, but not a pipe that has emptied.
 	watch := []unix.PollFd{{Fd: int32(p.file.Fd())}}
-	for pause := 10 * time.Microsecond; ; pause = min(2*pause, 20*time.Millisecond) {
+	spinUntil := time.Now().Add(pipeSpin)
+	for pause := 10 * time.Microsecond; ; {
 		unread, err := unix.IoctlGetUint32(int(watch[0].Fd), unix.TIOCINQ)
 		if err != nil || unread == 0 {
 			return n, err
+		}
+		if time.Now().Before(spinUntil) {
+			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // the reader may need this core
+			continue
 		}
 		if watch[0].Revents&unix.POLLERR != 0 {
 			return n, unix.EPIPE
@@ -41,5 +50,6 @@ func (p unbufferedPipe) Write(data []byte) (int, error) {
 		if _, err := unix.Ppoll(watch, new(unix.NsecToTimespec(pause.Nanoseconds())), nil); err != nil && !errors.Is(err, unix.EINTR) {
 			return n, err
 		}
+		pause = min(2*pause, 20*time.Millisecond)
 	}
 }
