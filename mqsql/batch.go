@@ -2,7 +2,6 @@ package mqsql
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"log/slog"
 	"slices"
@@ -58,27 +57,17 @@ func (b *batch) lane(name string) *lane {
 	return b.lanes[name]
 }
 
-func (s *Store) read(ctx context.Context) (*batch, error) {
-	b := &batch{lanes: map[string]*lane{}}
-
-	// Sizes come first, so that large bodies are fetched only when there is room.
-	room := maxBatchBytes
-	err := s.query(ctx, func(rows *sql.Rows) error {
-		var seq int64
-		var topic, key string
-		var size int
-		if err := rows.Scan(&seq, &topic, &key, &size); err != nil || room <= 0 {
-			return err
-		}
-		room -= size
-		l := b.lane(laneName(seq, topic, key))
-		l.seqs = append(l.seqs, seq)
-		return nil
-	}, "SELECT seq, topic, message_key, LENGTH(headers) + LENGTH(body) FROM {outbox} WHERE hold = 0 ORDER BY seq LIMIT ?", maxBatchRows)
+func (t *term) read(ctx context.Context) (*batch, error) {
+	chosen, err := t.choose(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.applyHolds(ctx, b); err != nil {
+	b := &batch{lanes: map[string]*lane{}}
+	for _, c := range chosen {
+		l := b.lane(c.lane)
+		l.seqs = append(l.seqs, c.seq)
+	}
+	if err := t.applyHolds(ctx, b); err != nil {
 		return nil, err
 	}
 
@@ -86,7 +75,7 @@ func (s *Store) read(ctx context.Context) (*batch, error) {
 	for _, l := range b.lanes {
 		seqs = append(seqs, l.seqs...)
 	}
-	loaded, err := s.load(ctx, seqs)
+	loaded, err := t.load(ctx, seqs)
 	for _, l := range b.lanes {
 		for _, seq := range l.seqs {
 			if r := loaded[seq]; r != nil {
@@ -153,7 +142,7 @@ func transient(err error) bool {
 
 // record deletes what was confirmed and holds what failed. It may be repeated.
 func (t *term) record(ctx context.Context, b *batch) error {
-	return t.transact(ctx, func(tx *sql.Tx) error {
+	return t.transact(ctx, func(tx Execer) error {
 		if err := t.renew(ctx, tx); err != nil {
 			return err
 		}

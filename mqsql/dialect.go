@@ -24,6 +24,10 @@ type grammar struct {
 	arrays       bool // a list can be one parameter, so that its length does not make a new statement
 	rowLocksOnly sql.IsolationLevel
 	lockSchema   string // keeps concurrent CREATE TABLE IF NOT EXISTS from colliding
+	// A server ends a silent client's transaction by idleTimeout, which takes
+	// milliseconds and lasts for that transaction, or by a setting of the session.
+	idleTimeout    string
+	sessionTimeout bool
 	// lookUpByJoin finds each row to change by its key. Given IN, even with a forced
 	// index, InnoDB may touch other rows too, and waits for any that is uncommitted.
 	lookUpByJoin bool
@@ -37,13 +41,14 @@ type grammar struct {
 var grammars = map[Dialect]grammar{
 	Postgres: {
 		quote: `"`, numbered: true, arrays: true, rowLocksOnly: sql.LevelReadCommitted,
-		lockSchema: "SELECT pg_advisory_xact_lock(470054826348)", // "mqsql" as a number
-		now:        "CAST(EXTRACT(EPOCH FROM statement_timestamp()) * 1000 AS BIGINT)",
-		insertNew:  "INSERT", unlessPresent: " ON CONFLICT DO NOTHING",
+		lockSchema:  "SELECT pg_advisory_xact_lock(470054826348)", // "mqsql" as a number
+		idleTimeout: "SET LOCAL idle_in_transaction_session_timeout = %d",
+		now:         "CAST(EXTRACT(EPOCH FROM statement_timestamp()) * 1000 AS BIGINT)",
+		insertNew:   "INSERT", unlessPresent: " ON CONFLICT DO NOTHING",
 		serial: "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", name: "BYTEA", blob: "BYTEA",
 	},
 	MySQL: {
-		quote: "`", rowLocksOnly: sql.LevelReadCommitted, lookUpByJoin: true, byHold: " FORCE INDEX (hold)",
+		quote: "`", sessionTimeout: true, lookUpByJoin: true, byHold: " FORCE INDEX (hold)",
 		now:       "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
 		insertNew: "INSERT IGNORE",
 		serial:    "BIGINT AUTO_INCREMENT PRIMARY KEY", name: "VARBINARY(767)", blob: "LONGBLOB", table: " ENGINE=InnoDB",

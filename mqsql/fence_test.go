@@ -21,7 +21,7 @@ func TestASenderThatSleptPastItsFenceIsStopped(t *testing.T) {
 		t.Fatal(err)
 	}
 
-	f := newFence(time.Now().Add(-minRetention - time.Minute))
+	f := newFence(time.Now().Add(-minRetention-time.Minute), "orders")
 	if state, err := s.outcome(t.Context(), f); state != mq.TxRollback {
 		t.Fatalf("the checker said %v, %v", state, err)
 	}

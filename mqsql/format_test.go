@@ -63,5 +63,9 @@ func TestFenceFormat(t *testing.T) {
 		r.exec(`INSERT INTO mq_fences VALUES (CAST('` + id + `' AS BLOB), 1800000000000, 'commit')`)
 		r.wantState(mq.Message{ID: id}, mq.TxCommit)
 		r.wantState(mq.Message{ID: "order-1", Headers: map[string]string{"mqsql-fence": id}}, mq.TxCommit)
+
+		const forOrders = "sql-1800000000000-00000001e52ffdee0123456789abcdef"
+		r.exec(`INSERT INTO mq_fences VALUES (CAST('` + forOrders + `' AS BLOB), 1800000000000, 'commit')`)
+		r.wantState(mq.Message{ID: forOrders}, mq.TxCommit)
 	})
 }

@@ -75,7 +75,7 @@ func (s *Store) addRetries(ctx context.Context, b *batch) error {
 }
 
 // updateHold places, prolongs or lifts the hold on a lane, as its round went.
-func (s *Store) updateHold(ctx context.Context, tx *sql.Tx, name string, l *lane, outage bool) error {
+func (s *Store) updateHold(ctx context.Context, tx Execer, name string, l *lane, outage bool) error {
 	switch {
 	case l.retry && l.confirmed == len(l.rows):
 		if _, err := s.exec(ctx, tx, "UPDATE {outbox} {by hold} SET hold = 0 WHERE hold = ?", l.hold.id); err != nil {
@@ -88,7 +88,7 @@ func (s *Store) updateHold(ctx context.Context, tx *sql.Tx, name string, l *lane
 	return s.putBehind(ctx, tx, l.hold, l.waiting)
 }
 
-func (s *Store) placeHold(ctx context.Context, tx *sql.Tx, name string, l *lane, outage bool) error {
+func (s *Store) placeHold(ctx context.Context, tx Execer, name string, l *lane, outage bool) error {
 	h, seq := l.hold, l.rows[l.confirmed].seq
 	if h.id == 0 {
 		h.id = seq
@@ -112,7 +112,7 @@ func (s *Store) placeHold(ctx context.Context, tx *sql.Tx, name string, l *lane,
 	return s.putBehind(ctx, tx, h, append([]int64{seq}, l.waiting...))
 }
 
-func (s *Store) putBehind(ctx context.Context, tx *sql.Tx, h hold, seqs []int64) error {
+func (s *Store) putBehind(ctx context.Context, tx Execer, h hold, seqs []int64) error {
 	if len(seqs) == 0 {
 		return nil
 	}

@@ -69,7 +69,7 @@ func (s *Store) Stuck(ctx context.Context, limit int) ([]StuckMessage, error) {
 // Discard deletes a [StuckMessage] for good, which lets the rest of its key go. A
 // seq that is not stuck, or no longer, is [mq.ErrInvalid].
 func (s *Store) Discard(ctx context.Context, seq int64) error {
-	err := s.transact(ctx, func(tx *sql.Tx) error {
+	err := s.transact(ctx, func(tx Execer) error {
 		stuck, err := s.exec(ctx, tx, "UPDATE {holds} SET seq = 0, attempts = 0, retry_at = 0 WHERE seq = ? AND seq > 0", seq)
 		if err != nil {
 			return err

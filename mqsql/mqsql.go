@@ -92,17 +92,3 @@ func (s *Store) query(ctx context.Context, scan func(*sql.Rows) error, template 
 	}
 	return rows.Err()
 }
-
-// transact runs the store's own work in a transaction that locks only the rows
-// that it changes, so that it never waits for a user's.
-func (s *Store) transact(ctx context.Context, work func(tx *sql.Tx) error) error {
-	tx, err := s.db.BeginTx(ctx, &sql.TxOptions{Isolation: s.sql.rowLocksOnly})
-	if err != nil {
-		return err
-	}
-	defer tx.Rollback() //nolint:errcheck // it fails after a commit
-	if err := work(tx); err != nil {
-		return err
-	}
-	return tx.Commit()
-}

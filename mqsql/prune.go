@@ -69,7 +69,7 @@ func (s *Store) pruneInbox(ctx context.Context) (int, error) {
 	if err != nil || len(ids) == 0 {
 		return 0, err
 	}
-	return len(ids), s.transact(ctx, func(tx *sql.Tx) error { return deleteRows(ctx, s, tx, "{inbox}", "id", ids) })
+	return len(ids), s.transact(ctx, func(tx Execer) error { return deleteRows(ctx, s, tx, "{inbox}", "id", ids) })
 }
 
 func (s *Store) pruneFences(ctx context.Context) (int, error) {
@@ -77,7 +77,7 @@ func (s *Store) pruneFences(ctx context.Context) (int, error) {
 	if err != nil || len(ids) == 0 {
 		return 0, err
 	}
-	return len(ids), s.transact(ctx, func(tx *sql.Tx) error {
+	return len(ids), s.transact(ctx, func(tx Execer) error {
 		if _, err := s.exec(ctx, tx, "UPDATE {state} SET pruned_before = ? WHERE pruned_before <= ?", newest+1, newest); err != nil {
 			return err
 		}
@@ -94,7 +94,7 @@ func (s *Store) expired(ctx context.Context, table string) (ids [][]byte, newest
 	return ids, newest, err
 }
 
-func deleteRows[T int64 | []byte](ctx context.Context, s *Store, tx *sql.Tx, table, primaryKey string, keys []T) error {
+func deleteRows[T int64 | []byte](ctx context.Context, s *Store, tx Execer, table, primaryKey string, keys []T) error {
 	if len(keys) == 0 {
 		return nil
 	}

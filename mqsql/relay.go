@@ -64,12 +64,16 @@ type term struct {
 	*Store
 	producer mq.Producer
 	name     string
+
+	nextLook time.Time // when it may next look past long lanes
 }
 
 // The beats make every renewal a change, as MySQL counts only changed rows.
 const takeLease = "UPDATE {state} SET relay = ?, relay_until = {now} + ?, relay_beats = relay_beats + 1 WHERE "
 
 func (t *term) win(ctx context.Context) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, t.lease)
+	defer cancel()
 	won, err := t.exec(ctx, t.db, takeLease+"relay_until < {now}", t.name, t.lease.Milliseconds())
 	return won == 1, err
 }
@@ -90,9 +94,11 @@ func (t *term) serve(ctx context.Context) error {
 	renewing.Go(func() {
 		for backoff.Sleep(ctx, t.lease/4) == nil {
 			// The rounds meet and report any other failure of the database.
-			if err := t.renew(ctx, t.db); errors.Is(err, errDeposed) {
+			brief, cancel := context.WithTimeout(ctx, t.lease/2)
+			if err := t.renew(brief, t.db); errors.Is(err, errDeposed) {
 				end(err)
 			}
+			cancel()
 		}
 	})
 	defer t.resign(ctx)
@@ -127,7 +133,7 @@ func (t *term) resign(ctx context.Context) {
 // round reads a batch, publishes it and records the results.
 func (t *term) round(ctx context.Context) (worked bool, err error) {
 	var b *batch
-	err = t.persist(ctx, func() (err error) {
+	err = t.persist(ctx, func(ctx context.Context) (err error) {
 		b, err = t.read(ctx)
 		return err
 	})
@@ -142,17 +148,24 @@ func (t *term) round(ctx context.Context) (worked bool, err error) {
 	defer cancel()
 
 	closed := b.publish(publishing, ctx.Done(), t.producer)
-	if err := t.persist(recording, func() error { return t.record(recording, b) }); err != nil {
+	if err := t.persist(recording, func(ctx context.Context) error { return t.record(ctx, b) }); err != nil {
 		return false, err
 	}
 	b.logFailures(t.log)
 	return true, closed
 }
 
-// persist repeats a step until the database takes it.
-func (t *term) persist(ctx context.Context, step func() error) error {
+// persist repeats a step until the database takes it. A try that hangs is given up
+// after a lease, and the next gets twice as long, in case the step is merely slow.
+func (t *term) persist(ctx context.Context, step func(context.Context) error) error {
+	limit := t.lease
 	for failures := 1; ; failures++ {
-		err := step()
+		try, cancel := context.WithTimeout(ctx, limit)
+		err := step(try)
+		if try.Err() != nil {
+			limit *= 2
+		}
+		cancel()
 		if err == nil || errors.Is(err, errDeposed) {
 			return err
 		}

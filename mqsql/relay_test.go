@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -76,6 +77,34 @@ func TestALateCommitIsNeitherSkippedNorWaitedFor(t *testing.T) {
 	})
 }
 
+func TestABacklogDoesNotShutOutOtherKeys(t *testing.T) {
+	on(t, dialects, func(r *rig) {
+		first, firstIDs := series("first", 1050)
+		second, secondIDs := series("second", 1050)
+		r.enqueue("orders", slices.Concat(first, second, []mq.Message{{ID: "keyed", Key: "k"}, {ID: "keyless"}})...)
+
+		// The backlogs stand still until the last two are through.
+		var others sync.WaitGroup
+		others.Add(2)
+		through := make(chan struct{})
+		go func() { others.Wait(); close(through) }()
+		p := &recorder{before: func(ctx context.Context, msg mq.Message) error {
+			if strings.HasPrefix(msg.ID, "key") {
+				others.Done()
+			}
+			select {
+			case <-through:
+			case <-ctx.Done():
+			}
+			return ctx.Err()
+		}}
+		r.relay(r.store, p)
+		r.awaitOutbox(0)
+		r.wantIDs(p, "first", firstIDs...)
+		r.wantIDs(p, "second", secondIDs...)
+	})
+}
+
 func TestARefusedMessageHoldsItsKeyAlone(t *testing.T) {
 	on(t, dialects, func(r *rig) {
 		var mended atomic.Bool
@@ -95,7 +124,11 @@ func TestARefusedMessageHoldsItsKeyAlone(t *testing.T) {
 		started := time.Now()
 		r.relay(r.store, p)
 		r.awaitOutbox(1100)
-		r.wantIDs(p, "held", ids[0], "other topic")
+		r.eventually("the rest are held", func() bool { return r.count("mq_outbox WHERE hold = 0") == 0 })
+		unheld := p.ids("held") // two topics have no order between them
+		if want := []string{ids[0], "other topic"}; !slices.Equal(slices.Sorted(slices.Values(unheld)), want) {
+			r.Errorf("published %v, want %v", unheld, want)
+		}
 		r.wantIDs(p, "", "keyless")
 		r.wantIDs(p, "other", "free")
 
@@ -114,7 +147,7 @@ func TestARefusedMessageHoldsItsKeyAlone(t *testing.T) {
 
 		mended.Store(true)
 		r.awaitOutbox(0)
-		r.wantIDs(p, "held", append([]string{ids[0], "other topic"}, ids[1:]...)...)
+		r.wantIDs(p, "held", append(unheld, ids[1:]...)...)
 		r.wantCount("mq_holds", 0)
 	})
 }
@@ -190,20 +223,26 @@ func (r *rig) logging(opts ...mqsql.Option) (*mqsql.Store, logged) {
 	return r.open(append(opts, mqsql.WithLogger(slog.New(slog.NewTextHandler(log, nil))))...), log
 }
 
+// relayUntilSending has a relay send the message "1", which stays unconfirmed until confirm.
+func (r *rig) relayUntilSending(store *mqsql.Store) (p *recorder, confirm func()) {
+	sending, proceed := make(chan bool, 10), make(chan struct{})
+	p = &recorder{before: func(context.Context, mq.Message) error {
+		sending <- true
+		<-proceed
+		return nil
+	}}
+	r.enqueue("orders", mq.Message{ID: "1"})
+	r.relay(store, p)
+	receive(r, sending)
+	return p, func() { close(proceed) }
+}
+
 func TestADatabaseFaultRepeatsNoMessage(t *testing.T) {
 	on(t, dialects, func(r *rig) {
-		sending, proceed := make(chan bool, 10), make(chan struct{})
-		p := &recorder{before: func(context.Context, mq.Message) error {
-			sending <- true
-			<-proceed
-			return nil
-		}}
-		r.enqueue("orders", mq.Message{ID: "1"})
 		store, log := r.logging()
-		r.relay(store, p)
-		receive(r, sending)
+		p, confirm := r.relayUntilSending(store)
 		r.exec("ALTER TABLE @.mq_outbox RENAME COLUMN seq TO away")
-		close(proceed)
+		confirm()
 		if line := receive(r, log); !strings.Contains(line, "cannot use the database") {
 			r.Errorf("logged %s", line)
 		}
@@ -215,20 +254,12 @@ func TestADatabaseFaultRepeatsNoMessage(t *testing.T) {
 
 func TestADeposedRelayRecordsNothingAndTakesOverAgain(t *testing.T) {
 	on(t, dialects, func(r *rig) {
-		sending, proceed := make(chan bool, 10), make(chan struct{})
-		p := &recorder{before: func(context.Context, mq.Message) error {
-			sending <- true
-			<-proceed
-			return nil
-		}}
-		r.enqueue("orders", mq.Message{ID: "1"})
 		store, log := r.logging(mqsql.WithRelayLease(time.Second))
-		r.relay(store, p)
-		receive(r, sending)
+		p, confirm := r.relayUntilSending(store)
 
 		// As if it had been frozen, and its successor had then died.
 		r.exec("UPDATE @.mq_state SET relay = 'successor', relay_until = relay_until + 3600000")
-		close(proceed)
+		confirm()
 		if line := receive(r, log); !strings.Contains(line, "taken over") {
 			r.Errorf("logged %s", line)
 		}

@@ -91,19 +91,11 @@ func CreateTables(ctx context.Context, db *sql.DB, dialect Dialect, opts ...Opti
 }
 
 func (s *Store) createTables(ctx context.Context) error {
-	run := func(on Execer, statements ...string) error {
-		for _, statement := range statements {
-			if _, err := on.ExecContext(ctx, s.sql.render(statement)); err != nil {
-				return err
-			}
-		}
-		return nil
-	}
 	if s.sql.lockSchema == "" {
-		return run(s.db, schema...)
+		return s.execAll(ctx, s.db, schema...)
 	}
-	return s.transact(ctx, func(tx *sql.Tx) error {
-		return run(tx, append([]string{s.sql.lockSchema}, schema...)...)
+	return s.transact(ctx, func(tx Execer) error {
+		return s.execAll(ctx, tx, append([]string{s.sql.lockSchema}, schema...)...)
 	})
 }
 

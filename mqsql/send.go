@@ -6,9 +6,11 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"maps"
 	"regexp"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/mq/mq"
@@ -38,15 +40,24 @@ type fence struct {
 }
 
 // fencePattern is stored in brokers, and must never change.
-var fencePattern = regexp.MustCompile(`^sql-(\d{1,18})-[0-9a-f]{32}$`)
+var fencePattern = regexp.MustCompile(`^sql-(\d{1,18})-([0-9a-f]{32})$`)
 
-func newFence(now time.Time) fence {
-	return fence{fmt.Sprintf("sql-%d-%s", now.UnixMilli(), mq.NewID()), now.UnixMilli()}
+// A fence whose digits begin with topicMark is for one topic, whose checksum follows.
+// A delivery that is forwarded keeps its ID and headers, and must not pass for the
+// transaction that first sent it. Both are stored in brokers, and must never change.
+const topicMark = "00000001"
+
+func topicDigits(topic string) string {
+	return fmt.Sprintf("%s%08x", topicMark, crc32.ChecksumIEEE([]byte(topic)))
 }
 
-func fenceOf(msg *mq.Message) (fence, error) {
-	match := fencePattern.FindStringSubmatch(cmp.Or(msg.Headers[FenceHeader], msg.ID))
-	if match == nil {
+func newFence(now time.Time, topic string) fence {
+	return fence{fmt.Sprintf("sql-%d-%s%.16s", now.UnixMilli(), topicDigits(topic), mq.NewID()), now.UnixMilli()}
+}
+
+func fenceOf(p *mq.Prepared) (fence, error) {
+	match := fencePattern.FindStringSubmatch(cmp.Or(p.Headers[FenceHeader], p.ID))
+	if match == nil || strings.HasPrefix(match[2], topicMark) && !strings.HasPrefix(match[2], topicDigits(p.Topic)) {
 		return fence{}, errors.New("mqsql: the message did not come from Store.Send, so its outcome is not recorded here")
 	}
 	createdAt, err := strconv.ParseInt(match[1], 10, 64)
@@ -80,7 +91,7 @@ func (s *Store) Send(ctx context.Context, producer mq.TxProducer, topic string, 
 	if err := require(producer != nil && work != nil, "Send needs a producer and the work"); err != nil {
 		return "", err
 	}
-	f := newFence(time.Now())
+	f := newFence(time.Now(), topic)
 	f.mark(&msg)
 
 	var failure error
@@ -150,7 +161,7 @@ func (s *Store) claim(ctx context.Context, on Execer, f fence, outcome string) (
 // record may have been pruned, it returns an error, and the message ends up in
 // the [mq.ParkedTopic].
 func (s *Store) Check(ctx context.Context, p *mq.Prepared) (mq.TxState, error) {
-	f, err := fenceOf(&p.Message)
+	f, err := fenceOf(p)
 	if err != nil {
 		return mq.TxUnknown, err
 	}

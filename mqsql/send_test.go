@@ -41,7 +41,7 @@ func (r *rig) wantState(msg mq.Message, want mq.TxState) {
 	var got mq.TxState
 	r.eventually("the checker knows", func() bool {
 		var err error
-		got, err = r.store.Check(r.Context(), &mq.Prepared{Message: msg})
+		got, err = r.store.Check(r.Context(), &mq.Prepared{Message: msg, Topic: "orders"})
 		r.must(err)
 		return got != mq.TxUnknown
 	})
@@ -102,7 +102,7 @@ func TestCheckDoesNotMistakeASlowCommit(t *testing.T) {
 	on(t, servers, func(r *rig) {
 		p := &stalling{}
 		_, err := r.store.Send(r.Context(), p, "orders", mq.Message{}, func(ctx context.Context, tx *sql.Tx, _ string) error {
-			if state, err := r.store.Check(ctx, &mq.Prepared{Message: p.msg}); state != mq.TxUnknown || err != nil {
+			if state, err := r.store.Check(ctx, &mq.Prepared{Message: p.msg, Topic: "orders"}); state != mq.TxUnknown || err != nil {
 				r.Errorf("while it is open, Check = %v, %v", state, err)
 			}
 			return r.effect(ctx, tx)
@@ -119,7 +119,7 @@ func TestCheckAgreesWithEveryRace(t *testing.T) {
 			verdict := make(chan mq.TxState, 1)
 			p := &stalling{prepared: func(msg mq.Message) {
 				go func() {
-					state, _ := r.store.Check(r.Context(), &mq.Prepared{Message: msg})
+					state, _ := r.store.Check(r.Context(), &mq.Prepared{Message: msg, Topic: "orders"})
 					verdict <- state
 				}()
 			}}
@@ -211,11 +211,28 @@ func TestCheckDoesNotGuess(t *testing.T) {
 		r.wantCount("mq_fences", 1)
 
 		for _, msg := range []mq.Message{pruned, pruned, {ID: mq.NewID()}} {
-			if state, err := r.store.Check(r.Context(), &mq.Prepared{Message: msg}); state != mq.TxUnknown || err == nil {
+			if state, err := r.store.Check(r.Context(), &mq.Prepared{Message: msg, Topic: "orders"}); state != mq.TxUnknown || err == nil {
 				r.Errorf("Check of %s = %v, %v; want an error", msg.ID, state, err)
 			}
 		}
 		recent, _ := ago(time.Minute)
 		r.wantState(recent, mq.TxRollback)
+	})
+}
+
+func TestCheckDoesNotTakeAForwardedMessageForItsOriginal(t *testing.T) {
+	on(t, sqlite, func(r *rig) {
+		otherService := r.open(mqsql.WithTablePrefix("other_"))
+		for _, id := range []string{"", "order-1"} {
+			original := &stalling{}
+			_, err := r.store.Send(r.Context(), original, "orders", mq.Message{ID: id}, r.work)
+			r.must(err)
+			for _, store := range []*mqsql.Store{r.store, otherService} {
+				if state, err := store.Check(r.Context(), &mq.Prepared{Message: original.msg, Topic: "invoices"}); state != mq.TxUnknown || err == nil {
+					r.Errorf("Check of %s on another topic = %v, %v; want an error", original.msg.ID, state, err)
+				}
+			}
+			r.wantState(original.msg, mq.TxCommit)
+		}
 	})
 }
