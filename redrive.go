@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -35,10 +37,17 @@ func RedriveProgress(report func(redriven int)) RedriveOption {
 	return func(sc *scan) error { sc.progress = report; return nil }
 }
 
+// RedriveEach has report called with the ID of each message that is redriven, one
+// call at a time. Several dead letters may share an ID.
+func RedriveEach(report func(id string)) RedriveOption {
+	return func(sc *scan) error { sc.took = report; return nil }
+}
+
 // Redrive returns a group's dead letters to that group alone, with their attempts
 // starting again, and says how many. It takes those that are there when it starts
 // and that no other reader holds. Each leaves the dead letters only once its copy
-// is confirmed, so it is safe to interrupt.
+// is confirmed, so it is safe to interrupt: the copies under way then get up to
+// 10 s. If an outage may have cut it short it returns an error, and can be repeated.
 //
 // topic may also be a [DeadLetterTopic] or a [ParkedTopic], with any group.
 func (c *Client) Redrive(ctx context.Context, topic, group string, opts ...RedriveOption) (int, error) {
@@ -122,10 +131,13 @@ func MoveFollow() MoveOption {
 
 // Move drains a group into the same group on another client's broker, and says how
 // many messages went. They keep their IDs, headers, attempts and due times. Each
-// leaves only once its copy is confirmed, so it is safe to interrupt.
+// leaves only once its copy is confirmed, so it is safe to interrupt: the copies
+// under way then get up to 10 s.
 //
-// It ends when no message is ready. Brokers do not give out a delayed message
-// until it is due, or nearly: [MoveFollow] waits for those.
+// It ends when no message is ready, or with an error if an outage may have cut it
+// short. Brokers do not give out a delayed message until it is due, or nearly:
+// [MoveFollow] waits for those. Where the broker can list groups, one that it does
+// not have is [ErrInvalid].
 func (c *Client) Move(ctx context.Context, to *Client, topic, group string, opts ...MoveOption) (int, error) {
 	queue, err := queueOf(topic, group)
 	if err := cmp.Or(err, require(to != nil && to != c, "Move needs another client to move to")); err != nil {
@@ -142,5 +154,24 @@ func (c *Client) Move(ctx context.Context, to *Client, topic, group string, opts
 	if err := apply(sc, opts...); err != nil {
 		return 0, err
 	}
+	if err := c.refuseUnknown(ctx, queue); err != nil {
+		return 0, err
+	}
 	return sc.run(ctx)
+}
+
+// refuseUnknown returns an error if the broker says that it has no such group.
+func (c *Client) refuseUnknown(ctx context.Context, queue driver.Address) error {
+	if isDeadLetterTopic(queue.Topic) { // its queue may come only with the first dead letter
+		return nil
+	}
+	groups, err := c.groupsOf(ctx, queue.Topic)
+	if err != nil || slices.Contains(groups, queue.Group) {
+		return nil
+	}
+	// Messages can wait for a group that has not subscribed yet.
+	if stats, err := c.statsOf(ctx, queue); err != nil || stats.Ready > 0 || stats.Delayed > 0 {
+		return nil
+	}
+	return fmt.Errorf("%w: topic %q has no group %q; it has %s", ErrInvalid, queue.Topic, queue.Group, cmp.Or(strings.Join(groups, ", "), "none"))
 }

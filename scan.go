@@ -3,6 +3,8 @@ package mq
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -13,6 +15,9 @@ import (
 // headerPass marks the copies that one scan has made, so that it knows them if
 // they come round again.
 const headerPass = driver.ReservedPrefix + "pass"
+
+// copyGrace is how long a scan that is cancelled waits for the copies under way.
+const copyGrace = 10 * time.Second
 
 // scan goes once through what a queue holds. No broker can browse a queue, so it
 // subscribes, and keeps what it passes over unanswered until the end.
@@ -26,6 +31,8 @@ type scan struct {
 	visit func(ctx context.Context, d *Delivery, stored *driver.Message) (taken bool, err error)
 	// progress is told the number taken, one call at a time.
 	progress func(taken int)
+	// took is told the ID of each that is taken, one call at a time.
+	took func(id string)
 	// follow goes on until the context ends.
 	follow bool
 
@@ -42,11 +49,12 @@ type scan struct {
 func (sc *scan) run(ctx context.Context) (int, error) {
 	sc.pass, sc.started = NewID(), time.Now()
 	expected, err := sc.depth(ctx)
-	if err != nil || expected == 0 && !sc.follow {
+	if err != nil || expected == 0 {
 		return 0, err
 	}
 
 	var members []*subscription
+	disconnected := false
 	for err == nil && !sc.finished(expected) {
 		// One member can keep only so many; another goes on from there.
 		if most := sc.client.caps.MaxWindow; len(members) == 0 || most > 0 && sc.keptSoFar() >= most*len(members) {
@@ -59,12 +67,35 @@ func (sc *scan) run(ctx context.Context) (int, error) {
 		if err = backoff.Sleep(ctx, 20*time.Millisecond); err == nil && isClosed(members[0].done) {
 			err = ErrClosed
 		}
+		disconnected = disconnected || slices.ContainsFunc(members, func(m *subscription) bool { return m.State() == StateReconnecting })
+	}
+	if err == nil {
+		err = sc.checkSilence(ctx, expected, disconnected)
 	}
 	err = errors.Join(err, sc.leave(ctx, members))
 
 	sc.mu.Lock()
 	defer sc.mu.Unlock()
 	return sc.taken, errors.Join(sc.err, err)
+}
+
+// checkSilence returns an error if the silence that ended the scan may be an
+// outage. A connection that has come back proves nothing, as the broker may still
+// hold messages for the old one.
+func (sc *scan) checkSilence(ctx context.Context, expected int, disconnected bool) error {
+	sc.mu.Lock()
+	settled := sc.err != nil || expected >= 0 && sc.taken >= expected
+	sc.mu.Unlock()
+	if settled {
+		return nil
+	}
+	if disconnected {
+		return fmt.Errorf("%w: the connection was lost on the way, so messages may have been missed", ErrUnavailable)
+	}
+	if err := sc.client.Ping(ctx); err != nil {
+		return fmt.Errorf("the broker stopped answering, so messages may have been missed: %w", err)
+	}
+	return nil
 }
 
 // lag is how far a broker's counts may trail what it has confirmed. A log's come
@@ -76,18 +107,26 @@ func (sc *scan) lag() time.Duration {
 	return 200 * time.Millisecond
 }
 
-// depth returns how many messages wait, or -1 if the broker does not say.
+// depth returns how many messages wait, or -1 if the broker does not say. A scan
+// that follows waits for the first, since joining would create a mistyped group.
 func (sc *scan) depth(ctx context.Context) (int, error) {
-	stats, err := sc.client.statsOf(ctx, sc.queue)
-	for err == nil && stats.Ready == 0 && time.Since(sc.started) < sc.lag() {
-		if err = backoff.Sleep(ctx, 100*time.Millisecond); err == nil {
-			stats, err = sc.client.statsOf(ctx, sc.queue)
+	for answered := false; ; answered = true {
+		stats, err := sc.client.statsOf(ctx, sc.queue)
+		outage := answered && sc.follow && (transient(err) || errors.Is(err, context.DeadlineExceeded))
+		switch {
+		case err != nil && !outage:
+			return -1, ctx.Err() // the scan can do without
+		case err == nil && (stats.Ready > 0 || !sc.follow && time.Since(sc.started) >= sc.lag()):
+			return int(stats.Ready), nil
+		}
+		pause := 100 * time.Millisecond
+		if time.Since(sc.started) > sc.lag() {
+			pause = 500 * time.Millisecond // this may go on for days
+		}
+		if err := backoff.Sleep(ctx, pause); err != nil {
+			return -1, err
 		}
 	}
-	if err != nil {
-		return -1, ctx.Err() // the scan can do without
-	}
-	return int(stats.Ready), nil
 }
 
 func (sc *scan) join(ctx context.Context) (*subscription, error) {
@@ -112,7 +151,11 @@ func (sc *scan) leave(ctx context.Context, members []*subscription) error {
 	patient, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() {
-		_ = backoff.Sleep(patient, time.Second)
+		grace := copyGrace
+		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			grace = time.Second // the caller has no more time to give
+		}
+		_ = backoff.Sleep(patient, grace)
 		cancel()
 	})()
 	for _, member := range members {
@@ -178,6 +221,9 @@ func (sc *scan) HandleMessage(ctx context.Context, d *Delivery) error {
 	}
 	if sc.taken++; sc.progress != nil {
 		sc.progress(sc.taken)
+	}
+	if sc.took != nil {
+		sc.took(stored.ID)
 	}
 	return nil
 }

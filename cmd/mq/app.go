@@ -35,12 +35,17 @@ type app struct {
 	url     string
 	json    bool
 	parsed  bool // cobra has accepted the command line
+
+	// patient ends a grace period after Ctrl-C. All that waits shares that one period.
+	patient context.Context
 }
 
 // run carries out a command line, and returns its exit code. Ending ctx is Ctrl-C.
 func run(ctx context.Context, p process) int {
 	secrets := secretsIn(p.args)
-	a := &app{process: p, console: &console{out: redactor{p.stderr, secrets}, terminal: p.stderrIsTerminal}}
+	patient, cancel := withGrace(ctx)
+	defer cancel()
+	a := &app{process: p, patient: patient, console: &console{out: redactor{p.stderr, secrets}, terminal: p.stderrIsTerminal}}
 	root := a.root()
 	root.SetArgs(append([]string{}, p.args...)) // nil would mean os.Args
 	root.SetOut(redactor{p.stdout, secrets})
@@ -121,11 +126,11 @@ func (a *app) connectedTo(ctx context.Context, url string, use func(*mq.Client) 
 	}
 	err = use(client)
 
-	closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), grace)
+	closing, cancel := context.WithTimeout(a.patient, grace)
 	defer cancel()
 	closeErr := client.Shutdown(closing)
 	if closeErr != nil && ctx.Err() != nil {
-		closeErr = failure(exitInterrupted, "interrupted: %v", closeErr)
+		closeErr = failure(exitInterrupted, "interrupted: %s", strings.ReplaceAll(closeErr.Error(), context.Canceled.Error(), "out of time"))
 	}
 	// What a failed command left unfinished, it has reported itself.
 	return cmp.Or(err, closeErr)

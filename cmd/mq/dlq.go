@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"sync/atomic"
@@ -116,8 +117,12 @@ only once its copy is confirmed, so this is safe to interrupt.`,
 		var soFar atomic.Int64
 		opts := []mq.RedriveOption{mq.RedriveProgress(func(n int) { soFar.Store(int64(n)) })}
 		wanted := slices.Compact(slices.Sorted(slices.Values(*ids)))
+		missing := map[string]bool{}
+		for _, id := range wanted {
+			missing[id] = true
+		}
 		if len(wanted) > 0 {
-			opts = append(opts, mq.RedriveIDs(wanted...))
+			opts = append(opts, mq.RedriveIDs(wanted...), mq.RedriveEach(func(id string) { delete(missing, id) }))
 		}
 		stopProgress := a.console.progress(func() string { return "Redrove " + plural(soFar.Load(), "dead letter") })
 		n, err := client.Redrive(ctx, topic, group, opts...)
@@ -125,8 +130,9 @@ only once its copy is confirmed, so this is safe to interrupt.`,
 		if err != nil && n == 0 {
 			return err
 		}
-		if err == nil && n < len(wanted) {
-			err = failure(exitNotFound, "%d of %s not found among the dead letters", len(wanted)-n, plural(len(wanted), "ID"))
+		if err == nil && len(missing) > 0 {
+			err = failure(exitNotFound, "%d of %s not found among the dead letters: %q",
+				len(missing), plural(len(wanted), "ID"), slices.Sorted(maps.Keys(missing)))
 		}
 		return cmp.Or(err, a.printResult(struct {
 			Redriven int `json:"redriven"`

@@ -19,6 +19,7 @@ const (
 	exitRefused     = 6
 	exitUnconfirmed = 7
 	exitNotFound    = 8
+	exitLeft        = 9
 	exitInterrupted = 130
 	exitBrokenPipe  = 141
 )
@@ -33,6 +34,7 @@ const exitCodeHelp = `Exit codes:
     6  a message was refused: too large, malformed or rejected
     7  a message may or may not have been stored
     8  a dead letter that was asked for by ID was not found
+    9  a move ended with messages still in the source
   130  interrupted before the work was done
   141  standard output was closed`
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"sync/atomic"
 
@@ -27,7 +28,8 @@ Messages keep their IDs, headers, attempts and due times. Each leaves only once 
 copy is confirmed, so this is safe to interrupt and to run again.
 
 Brokers give out a delayed message only when it is due, or nearly. It stays in the
-source, unless --follow waits for it.`,
+source, unless --follow waits for it. Without --follow, the exit code is 9 if the
+source still counts messages of the group.`,
 		Example: `  mq move orders billing --url nsq://old --to amqp://new
   MQ_TO_URL=amqp://new mq move orders billing --follow`,
 		Args: cobra.ExactArgs(2),
@@ -74,36 +76,62 @@ func (a *app) move(ctx context.Context, from, to *mq.Client, topic, group string
 		err = nil // that is how it ends
 	}
 
-	patient, cancel := withGrace(ctx)
-	defer cancel()
-	left := mq.GroupStats{Group: group, Ready: -1, InFlight: -1, Delayed: -1, DeadLetters: -1}
-	if stats, err := from.Stats(patient, topic, group); err == nil {
-		left = stats[0]
-	}
+	left, countErr := countLeft(a.patient, from, topic, group)
 	err = cmp.Or(err, a.printResult(struct {
 		Moved int       `json:"moved"`
 		Left  statsJSON `json:"left"`
 	}{moved, statsToJSON(left)}, []string{"Moved " + plural(moved, "message") + "."}))
-	if notes := leftBehind(left); len(notes) > 0 {
+	notes := leftBehind(left, f)
+	if moved == 0 && !f.deadLetters && !from.Capabilities().Stats {
+		notes = append(notes, "The source cannot say whether it had this group. If the name is mistyped, delete that group there: it now collects the topic's messages.")
+	}
+	if len(notes) > 0 {
 		a.console.say("%s", strings.Join(notes, "\n"))
 	}
-	return err
+
+	remaining := max(left.Ready, 0) + max(left.InFlight, 0) + max(left.Delayed, 0)
+	if f.deadLetters {
+		remaining = left.DeadLetters
+	}
+	switch {
+	case err != nil || f.follow:
+		return err
+	case remaining > 0:
+		return failure(exitLeft, "the move is not complete")
+	}
+	return countErr
+}
+
+// countLeft returns an error only if the source should have been able to count.
+func countLeft(ctx context.Context, from *mq.Client, topic, group string) (mq.GroupStats, error) {
+	stats, err := from.Stats(ctx, topic, group)
+	unknown := mq.GroupStats{Group: group, Ready: -1, InFlight: -1, Delayed: -1, DeadLetters: -1}
+	switch {
+	case errors.Is(err, mq.ErrUnsupported), errors.Is(err, mq.ErrDenied):
+		return unknown, nil
+	case err != nil:
+		return unknown, fmt.Errorf("count what is left in the source: %w", err)
+	}
+	return stats[0], nil
 }
 
 // leftBehind says what would be lost with the source.
-func leftBehind(left mq.GroupStats) (notes []string) {
+func leftBehind(left mq.GroupStats, f moveFlags) (notes []string) {
 	note := func(count int64, noun, advice string) {
 		if count > 0 {
 			notes = append(notes, "Still in the source: "+plural(count, noun)+". "+advice)
 		}
 	}
-	const follow = "Run move with --follow to take each as it falls due."
+	const follow, deadLetters = "Run move with --follow to take each as it falls due.", "Run move with --dead-letters."
 	note(left.Ready, "ready message", "Run move again.")
 	note(left.InFlight, "unanswered message", "Stop the group's members, and run move again.")
 	note(left.Delayed, "delayed message", follow)
 	if left.Delayed < 0 {
 		notes = append(notes, "The source does not count delayed messages and retries, so some may remain. "+follow)
 	}
-	note(left.DeadLetters, "dead letter", "Run move with --dead-letters.")
+	note(left.DeadLetters, "dead letter", deadLetters)
+	if left.DeadLetters < 0 && !f.deadLetters {
+		notes = append(notes, "The source did not count the dead letters, so some may remain. "+deadLetters)
+	}
 	return notes
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
 )
 
 func TestPingAndStats(t *testing.T) {
@@ -77,7 +78,7 @@ func TestMoveSaysWhatRemains(t *testing.T) {
 		from.group(mq.Message{ID: "now"}, mq.Message{ID: "later", Delay: 30 * time.Second})
 		move := []string{"move", from.topic, "g", "--to", to.url}
 
-		from.run(move...).exits(exitOK, "Moved 1 message.", "1 delayed message", "--follow", "1 dead letter", "--dead-letters")
+		from.run(move...).exits(exitLeft, "Moved 1 message.", "1 delayed message", "--follow", "1 dead letter", "--dead-letters")
 		equal(t, "moved", to.take(1)[0].ID, "now")
 		from.run(append(move, "--dead-letters", "--json")...).exits(exitOK, `{"moved":1,`, `"delayed":1,"dead_letters":0}`)
 		to.run("dlq", "list", to.topic, "g").exits(exitOK, "dead")
@@ -88,6 +89,50 @@ func TestMoveSaysWhatRemains(t *testing.T) {
 		interrupt()
 		equal(t, "notes", wait().exits(exitOK, "Moved 1 message.").stderr, "")
 	})
+}
+
+func TestRedriveNamesAnAbsentIDBesideARepeatedOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := memShell(t).group(mq.Message{ID: "a"}, mq.Message{ID: "a"})
+		s.bury(2, "no")
+		s.run("dlq", "redrive", s.topic, "g", "--id", "a", "--id", "b").exits(exitNotFound, "Redrove 2", `["b"]`)
+	})
+}
+
+func TestMoveFailsWhileAMemberHoldsAMessage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		from, release := memShell(t).group(mq.Message{}), make(chan struct{})
+		defer close(release)
+		_, err := from.client.Subscribe(t.Context(), from.topic, "g", mq.HandlerFunc(func(context.Context, *mq.Delivery) error {
+			<-release
+			return nil
+		}))
+		must(t, err)
+		from.run("move", from.topic, "g", "--to", memShell(t).url).exits(exitLeft, "1 unanswered message")
+	})
+}
+
+func TestMoveFromASourceThatCannotCount(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		from, to := memShell(t).group(mq.Message{}), memShell(t)
+		move := func(url string) result { return from.run("move", from.topic, "g", "--url", url, "--to", to.url) }
+		move(from.fickleURL()).exits(exitOK, "Moved 1 message.", "--follow", "--dead-letters")
+		move(from.fickleURL()).exits(exitOK, "Moved 0 messages.", "mistyped")
+
+		registerStatsDown()
+		move(strings.Replace(from.url, "mem", "statsdown", 1)).exits(exitUnavailable, "count what is left")
+	})
+}
+
+// statsDownConn is the in-memory broker with counts that cannot be reached.
+type statsDownConn struct{ driver.Conn }
+
+var registerStatsDown = disguiseMem("statsdown", func(conn driver.Conn) driver.Conn { return statsDownConn{conn} })
+
+func (statsDownConn) Groups(context.Context, string) ([]string, error) { return nil, mq.ErrUnavailable }
+
+func (statsDownConn) Stats(context.Context, driver.Address) (driver.Stats, error) {
+	return driver.Stats{}, mq.ErrUnavailable
 }
 
 func TestProvision(t *testing.T) {

@@ -116,7 +116,10 @@ func (f *pubFlags) completeMessage(topic string) (err error) {
 }
 
 func (a *app) pubOne(ctx context.Context, client *mq.Client, topic string, msg mq.Message) error {
-	id, err := client.Publish(ctx, topic, msg)
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	id, err := client.Publish(a.patient, topic, msg)
 	if errors.Is(err, mq.ErrUnconfirmed) {
 		return fmt.Errorf("%w\nThe message may have been stored. To send it again as the same message, add --id %s", err, id)
 	}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
 	"github.com/mq/mq/mem"
 )
 
@@ -117,28 +118,40 @@ func TestPubInterruptedSendsNoPartOfALine(t *testing.T) {
 	equal(t, "published", s.stats().Ready, 2)
 }
 
-// fickle is the in-memory broker as a network might show it. It takes only small
-// messages, stores each batch backwards, and fails the bodies "deny", "reject" and "lose".
-type fickle struct{ driver.Driver }
-
+// fickleConn is the in-memory broker as a network might show it. It takes only small
+// messages, stores each batch backwards, fails the bodies "deny", "reject" and "lose",
+// and takes as long over a body such as "5s" as that says.
 type fickleConn struct{ driver.Conn }
 
-var registerFickle = sync.OnceFunc(func() { driver.Register("fickle", fickle{mem.Driver}) })
+var registerFickle = disguiseMem("fickle", func(conn driver.Conn) driver.Conn { return fickleConn{conn} })
 
-func (f fickle) Open(ctx context.Context, cfg driver.Config) (driver.Conn, error) {
-	conn, err := f.Driver.Open(ctx, cfg)
-	return fickleConn{conn}, err
+// disguiseMem returns a function that registers the in-memory broker under another scheme.
+func disguiseMem(scheme string, wrap func(driver.Conn) driver.Conn) (register func()) {
+	return sync.OnceFunc(func() { driver.Register(scheme, disguised{mem.Driver, wrap}) })
+}
+
+type disguised struct {
+	driver.Driver
+	wrap func(driver.Conn) driver.Conn
+}
+
+func (d disguised) Open(ctx context.Context, cfg driver.Config) (driver.Conn, error) {
+	conn, err := d.Driver.Open(ctx, cfg)
+	return d.wrap(conn), err
 }
 
 func (c fickleConn) Capabilities() driver.Capabilities {
 	caps := c.Conn.Capabilities()
-	caps.MaxSize = 128 << 10
+	caps.MaxSize, caps.Local = 128<<10, false
 	return caps
 }
 
 func (c fickleConn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	time.Sleep(time.Millisecond) // in a synctest bubble: until the sender can go no further
 	for i := len(batch) - 1; i >= 0; i-- {
+		if slow, err := time.ParseDuration(string(batch[i].Body)); err == nil {
+			_ = backoff.Sleep(ctx, slow)
+		}
 		failures := map[string]error{"deny": mq.ErrDenied, "reject": mq.ErrRejected, "lose": mq.ErrUnconfirmed}
 		if batch[i].Err = failures[string(batch[i].Body)]; batch[i].Err == nil {
 			c.Conn.Publish(ctx, batch[i:i+1])
@@ -184,5 +197,29 @@ func TestPubAccountsForEveryLine(t *testing.T) {
 
 		s.pipe("deny\nlose\n", "pub", s.topic, "--url", s.fickleURL()).exits(exitUnconfirmed, "Perhaps published: line 2.")
 		s.run("pub", s.topic, "lose", "--url", s.fickleURL()).exits(exitUnconfirmed, "add --id ")
+	})
+}
+
+func TestInterruptWaitsOneGraceForConfirms(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		interrupted := func(s *shell, args ...string) result {
+			interrupt, wait := s.start(process{}, args...)
+			time.Sleep(time.Second)
+			interrupt()
+			since := time.Now()
+			r := wait()
+			if waited := time.Since(since); waited > grace+time.Second {
+				t.Errorf("%s waited %v", args[0], waited)
+			}
+			return r
+		}
+		s := memShell(t).group()
+		interrupted(s, "pub", s.topic, "9s", "--url", s.fickleURL()).exits(exitOK)
+		interrupted(s, "move", s.topic, "g", "--to", memShell(t).fickleURL()).exits(exitInterrupted, "Moved 1 message.")
+		equal(t, "left", s.stats(), mq.GroupStats{Group: "g"})
+
+		interrupted(s, "pub", s.topic, "1h", "--url", s.fickleURL()).exits(exitUnconfirmed, "add --id ")
+		s.group(mq.Message{Body: []byte("1h")})
+		interrupted(s, "move", s.topic, "g", "--to", memShell(t).fickleURL()).exits(exitInterrupted, "Moved 0 messages.")
 	})
 }

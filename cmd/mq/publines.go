@@ -66,10 +66,8 @@ func (a *app) pubLines(ctx context.Context, client *mq.Client, topic string, f *
 		stopProgress = a.console.progress(func() string { return "Published " + plural(s.published.Load(), "message") })
 	}
 
-	patient, cancel := withGrace(ctx)
-	defer cancel()
 	collected := make(chan linesReport)
-	go func() { collected <- s.collect(patient, stopReading) }()
+	go func() { collected <- s.collect(a.patient, stopReading) }()
 	lines := newLineReader(input, f.fromLine, client.Capabilities())
 	err = s.send(reading, lines)
 	close(s.sent)

@@ -1,0 +1,142 @@
+package mq_test
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+)
+
+// mortal is a stub that counts two messages in every group, and can go down.
+type mortal struct {
+	*stub
+	down atomic.Bool
+}
+
+func (m *mortal) Open(context.Context, driver.Config) (driver.Conn, error) { return m, nil }
+func (m *mortal) Groups(context.Context, string) ([]string, error)         { return nil, mq.ErrUnsupported }
+
+func (m *mortal) Stats(context.Context, driver.Address) (driver.Stats, error) {
+	return driver.Stats{Ready: 2}, nil
+}
+
+func (m *mortal) Ping(context.Context) error {
+	if m.down.Load() {
+		return mq.ErrUnavailable
+	}
+	return nil
+}
+
+func (m *mortal) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
+	if err := m.Ping(ctx); err != nil {
+		return nil, err
+	}
+	return m.stub.Receive(ctx, intake, inbox)
+}
+
+func (m *mortal) crash() {
+	m.down.Store(true)
+	m.current().Fail(mq.ErrUnavailable)
+}
+
+func (m *mortal) restart() {
+	m.crash()
+	time.Sleep(100 * time.Millisecond)
+	m.down.Store(false)
+}
+
+func TestAScanDoesNotTakeAnOutageForTheEnd(t *testing.T) {
+	for name, c := range map[string]struct {
+		midway func(*mortal)
+		moved  int
+		want   error
+	}{
+		"another member took the rest": {func(*mortal) {}, 1, nil},
+		"down":                         {(*mortal).crash, 1, mq.ErrUnavailable},
+		"silent":                       {func(m *mortal) { m.down.Store(true) }, 1, mq.ErrUnavailable},
+		"back without the rest":        {(*mortal).restart, 1, mq.ErrUnavailable},
+		"back with the rest": {func(m *mortal) {
+			m.restart()
+			time.Sleep(time.Second)
+			m.deliver(driver.Message{ID: "2"})
+		}, 2, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			withRig(t, func(t *testing.T, r *rig) {
+				source := &mortal{stub: &stub{caps: driver.Capabilities{MaxSize: 1 << 20}}}
+				from, err := mq.OpenDriver(t.Context(), source, "stub://", mq.WithLogger(quiet))
+				r.ok(err)
+				defer func() { r.ok(from.Close()) }()
+				time.AfterFunc(time.Second, func() {
+					source.deliver(driver.Message{ID: "1"})
+					time.Sleep(time.Second)
+					c.midway(source)
+				})
+				moved, err := from.Move(t.Context(), r.Client, "jobs", "workers")
+				if r.fails(err, c.want); moved != c.moved {
+					t.Errorf("moved %d, want %d", moved, c.moved)
+				}
+			})
+		})
+	}
+}
+
+// elsewhere returns a client on another broker.
+func (r *rig) elsewhere() *mq.Client { return (&rig{t: r.t, url: "mem://" + mq.NewID()}).open() }
+
+func TestMoveRefusesAnUnknownGroup(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.ok(r.EnsureGroup(t.Context(), "jobs", "workers"))
+		_, err := r.Move(t.Context(), r.elsewhere(), "jobs", "wrokers")
+		r.fails(err, mq.ErrInvalid)
+		_, err = r.Move(t.Context(), r.elsewhere(), mq.DeadLetterTopic("jobs", "workers"), "workers")
+		r.ok(err)
+	})
+}
+
+// unlisted is a stub that cannot list its groups, and counts no message in any.
+type unlisted struct{ mortal }
+
+func (u *unlisted) Open(context.Context, driver.Config) (driver.Conn, error) { return u, nil }
+
+func (u *unlisted) Stats(ctx context.Context, _ driver.Address) (driver.Stats, error) {
+	return driver.Stats{}, u.Ping(ctx)
+}
+
+func TestFollowingJoinsNoGroupThatMayNotExist(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		source := &unlisted{mortal{stub: &stub{caps: driver.Capabilities{MaxSize: 1 << 20}}}}
+		from, err := mq.OpenDriver(t.Context(), source, "stub://", mq.WithLogger(quiet))
+		r.ok(err)
+		defer func() { r.ok(from.Close()) }()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		time.AfterFunc(time.Second, func() { source.down.Store(true) })
+		_, err = from.Move(ctx, r.Client, "jobs", "wrokers", mq.MoveFollow())
+		if r.fails(err, context.DeadlineExceeded); source.current() != nil {
+			t.Error("it subscribed, which creates the group")
+		}
+	})
+}
+
+func TestMoveKeepsTheOrderOfAnOrderedGroup(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		from := r.elsewhere()
+		noting := mq.HandlerFunc(func(_ context.Context, d *mq.Delivery) error { r.note(d.ID); return nil })
+		r.ok(r.started(from.Subscribe(t.Context(), "jobs", "workers", noting, mq.WithOrdering())).Shutdown(t.Context()))
+		var ids []string
+		for i := range 300 {
+			id, err := from.Publish(t.Context(), "jobs", mq.Message{ID: fmt.Sprint(i), Key: "k"})
+			r.ok(err)
+			ids = append(ids, id)
+		}
+		r.started(r.Subscribe(t.Context(), "jobs", "workers", noting, mq.WithOrdering()))
+		_, err := from.Move(t.Context(), r.Client, "jobs", "workers")
+		r.ok(err)
+		r.same(r.after(0), ids...)
+	})
+}
