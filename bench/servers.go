@@ -89,6 +89,9 @@ func (s server) start(t testbroker.T) site {
 		if s == syncFlushServer {
 			b.Properties = append(b.Properties, "flushDiskType=SYNC_FLUSH")
 		}
+		if s == txRocketServer { // a run waits for the stock client's lost commits to be asked about
+			b.Properties = append(b.Properties, "transactionCheckInterval=10000")
+		}
 		c := testbroker.StartRocket(t, testbroker.RocketOptions{FullSpeed: true, TLS: ca, Brokers: []testbroker.BrokerOptions{b}})
 		// A clean stop takes half a minute, to save data that nobody wants.
 		t.Cleanup(func() { _ = c.Brokers[0].Kill() })

@@ -15,19 +15,15 @@ import (
 )
 
 func (r *run) publish(ctx context.Context) error {
-	err := r.withClient(ctx, func(c contender.Client) error {
+	return r.withClient(ctx, func(c contender.Client) error {
 		s := sender{run: r, client: c, goroutines: r.Publishers, batch: r.Batch, count: len(r.Topics), duration: r.Duration / 10}
 		s.send(ctx)
 		s.count, s.duration, s.timed = max(1, r.Count), r.Duration, true
 		r.meter.begin(&r.issued)
 		s.send(ctx)
 		r.meter.end(&r.issued, 0)
-		return nil
+		return r.countStored(ctx) // while the client can still answer for a commit that was lost
 	})
-	if err != nil {
-		return err
-	}
-	return r.countStored(ctx)
 }
 
 // countStored checks that all that was published can be consumed.
