@@ -18,6 +18,7 @@ type publisher struct {
 	conn               driver.Conn
 	settings           *settings
 	local              bool
+	senders            int
 	maxCount, maxBytes int
 
 	life       context.Context
@@ -49,13 +50,13 @@ type publisher struct {
 
 func startPublisher(conn driver.Conn, caps driver.Capabilities, s *settings) *publisher {
 	p := &publisher{
-		conn: conn, settings: s, local: caps.Local,
+		conn: conn, settings: s, local: caps.Local, senders: max(caps.Pipeline, 1),
 		maxCount: s.maxUnconfirmed, maxBytes: s.maxUnconfirmedBytes,
 		wake: make(chan struct{}, 1), turn: make(chan struct{}, 1),
 		failures: &failures{},
 	}
 	p.life, p.end = context.WithCancel(context.Background())
-	for range max(caps.Pipeline, 1) {
+	for range p.senders {
 		p.goroutines.Go(p.send)
 	}
 	return p

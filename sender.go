@@ -14,6 +14,10 @@ import (
 const (
 	maxBatch      = 1024
 	maxBatchBytes = 1 << 20
+
+	// pipelineBytes lets a short pipeline take larger batches, or the broker would
+	// idle between large messages. It must all be written within one timeout.
+	pipelineBytes = 4 << 20
 )
 
 // summon calls a sender to the queue. If all are busy, the queue grows until one
@@ -57,7 +61,7 @@ func (p *publisher) take(batch []*Confirmation) []*Confirmation {
 	defer p.mu.Unlock()
 	size := 0
 	for c := range p.queue.All() {
-		if size += c.size; len(batch) == maxBatch || len(batch) > 0 && size > maxBatchBytes {
+		if size += c.size; len(batch) == maxBatch || len(batch) > 0 && size > max(maxBatchBytes, pipelineBytes/p.senders) {
 			break
 		}
 		c.queued.Unlink()
