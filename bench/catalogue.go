@@ -109,10 +109,10 @@ func rocketRows(version4 bool) []row {
 	}
 	// At our limit the push consumer sleeps 50 ms whenever a queue's share is full.
 	briefStock := entrant{stock.name, stock.kind, shorter(20)}
-	// The stock client's timestamps mean nothing to RocketMQ 4.
-	delayRivals := []entrant{stock}
+	// The stock client's timestamps mean nothing to RocketMQ 4, which has no timer.
+	delayRivals, timerMillis := []entrant{stock}, 1000.0
 	if version4 {
-		b.name, b.title, delayRivals = "rocket4", "RocketMQ 4", nil
+		b.name, b.title, delayRivals, timerMillis = "rocket4", "RocketMQ 4", nil, 0
 	}
 	rows := slices.Concat(
 		headline(
@@ -128,7 +128,7 @@ func rocketRows(version4 bool) []row {
 			b.ordered(),
 			b.transactions().on(txRocketServer).against(stock).wanting(times(1.3)),
 			b.delayed("delayed", "delayed by 3 s", 3*time.Second, 30_000).against(delayRivals...).slow(),
-			b.lateness(2*time.Second, 1000+250), // the timer's precision is a second
+			b.lateness(2*time.Second, timerMillis+250),
 		})
 	for i, r := range rows {
 		if r.route == far {
