@@ -34,6 +34,8 @@ type attempt struct {
 	// The rest is guarded by the subscription's mutex.
 	returned bool
 	overdue  bool // the message was taken from the handler
+	holding  bool // between HoldFinish and its release
+	held     bool // Finish was called meanwhile
 	node     list.Node[attempt]
 	lease    *lease // until answered or taken away
 	lane     *lane

@@ -40,6 +40,9 @@ func (d *Delivery) state() *attempt {
 // it returns once the FIN is sent, so a handler that wants at-most-once calls it first.
 func (d *Delivery) Finish() error {
 	a := d.state()
+	if holding, err := a.holdBack(ActionFinish); holding {
+		return err
+	}
 	if err := a.respond(Response{Action: ActionFinish}, true); err != nil {
 		return err
 	}
@@ -50,6 +53,33 @@ func (d *Delivery) Finish() error {
 		_, _ = a.session.flush() // the supervisor sees to what it reports
 	}
 	return nil
+}
+
+// HoldFinish is for middleware that has work left after its handler, such as a
+// commit. Until release, Finish stands as the handler's answer but sends nothing.
+// release says whether it was called, and leaves the delivery to be answered.
+func (d *Delivery) HoldFinish() (release func() (finished bool)) {
+	a := d.state()
+	a.sub.mu.Lock()
+	defer a.sub.mu.Unlock()
+	a.holding = true
+	return func() (finished bool) {
+		a.sub.mu.Lock()
+		defer a.sub.mu.Unlock()
+		finished, a.holding, a.held = a.held, false, false
+		return finished
+	}
+}
+
+// holdBack reports whether HoldFinish keeps an answer from being carried out.
+func (a *attempt) holdBack(action Action) (holding bool, err error) {
+	a.sub.mu.Lock()
+	defer a.sub.mu.Unlock()
+	if a.held {
+		return true, ErrResponded
+	}
+	a.held = a.holding && action == ActionFinish && a.stale() == nil
+	return a.held, nil
 }
 
 // Requeue brings the message back to this group after delay (REQ), or dead-letters
@@ -63,11 +93,17 @@ func (d *Delivery) requeue(delay time.Duration, brake bool) error {
 	if err := checkDelay(delay); err != nil {
 		return err
 	}
+	if holding, err := d.state().holdBack(ActionRequeue); holding {
+		return err
+	}
 	return d.state().respond(Response{Action: ActionRequeue, Delay: delay}, brake)
 }
 
 // Reject dead-letters the message now, with a reason.
 func (d *Delivery) Reject(reason error) error {
+	if holding, err := d.state().holdBack(ActionReject); holding {
+		return err
+	}
 	return d.state().respond(Response{Action: ActionReject, Err: reason}, true)
 }
 
@@ -109,7 +145,7 @@ func (d *Delivery) Response() (Response, bool) {
 	a.sub.mu.Lock()
 	defer a.sub.mu.Unlock()
 	if a.response == nil {
-		return Response{}, false
+		return Response{Action: ActionFinish}, a.held
 	}
 	return *a.response, true
 }

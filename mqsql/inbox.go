@@ -20,10 +20,21 @@ type TxHandler func(ctx context.Context, tx *sql.Tx, d *mq.Delivery) error
 // arrives while the first is being handled waits for its outcome.
 //
 // The transaction commits if handle returns nil, and has not requeued or rejected
-// the delivery. To publish as part of it, [Store.Enqueue] in tx.
+// the delivery. A Finish is sent only after the commit. To publish as part of the
+// transaction, [Store.Enqueue] in tx.
 func (s *Store) Inbox(handle TxHandler) mq.Handler {
 	return mq.HandlerFunc(func(ctx context.Context, d *mq.Delivery) error {
-		if err := s.handleOnce(ctx, d, handle); err != nil {
+		release := d.HoldFinish()
+		defer release() // after a panic
+		err := s.handleOnce(ctx, d, handle)
+		if finished := release(); finished && d.IsAutoResponseDisabled() { // nobody else will answer
+			if err != nil {
+				_ = d.Requeue(mq.DefaultDelay)
+			} else {
+				_ = d.Finish()
+			}
+		}
+		if err != nil {
 			return err
 		}
 		s.pruneIfDue(ctx, &s.inboxPruning, s.pruneInbox)

@@ -143,3 +143,28 @@ func TestPruningDoesNotWaitForAHandler(t *testing.T) {
 		r.wantCount("mq_inbox", 1)
 	})
 }
+
+func TestInboxSendsAFinishOnlyAfterTheCommit(t *testing.T) {
+	on(t, sqlite, func(r *rig) {
+		for _, manual := range []bool{false, true} {
+			for _, want := range []mq.Action{mq.ActionRequeue, mq.ActionFinish} {
+				response, err := mqtest.Handle(r.Context(), r.store.Inbox(func(ctx context.Context, tx *sql.Tx, d *mq.Delivery) error {
+					if manual {
+						d.DisableAutoResponse()
+					}
+					if r.must(r.effect(ctx, tx)); want == mq.ActionRequeue {
+						r.must(tx.Rollback()) // so that the commit fails
+					}
+					if r.must(d.Finish()); !d.HasResponded() || !errors.Is(d.Requeue(0), mq.ErrResponded) {
+						r.Error("the Finish does not stand as the handler's answer")
+					}
+					return nil
+				}), delivery("billing", fmt.Sprint(manual)))
+				if err != nil || response.Action != want {
+					r.Errorf("manual %v: got %v, %v; want %v", manual, response.Action, err, want)
+				}
+			}
+		}
+		r.wantCount("effects", 2)
+	})
+}
