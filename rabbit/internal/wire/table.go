@@ -35,13 +35,22 @@ type Field struct {
 // All yields the names and values, as far as they can be read.
 func (t Table) All() iter.Seq2[string, Field] {
 	return func(yield func(string, Field) bool) {
-		for c := (cursor[string]{rest: string(t)}); c.rest != ""; {
-			name := c.short()
-			if field, ok := readField(&c); !ok || !yield(name, field) {
+		for rest := t; rest != ""; {
+			name, field, ok := rest.next()
+			if !ok || !yield(name, field) {
 				return
 			}
 		}
 	}
+}
+
+// next is apart from All, where inlining would put the cursor on the heap.
+func (t *Table) next() (name string, field Field, ok bool) {
+	c := cursor[string]{rest: string(*t)}
+	name = c.short()
+	field, ok = readField(&c)
+	*t = Table(c.rest)
+	return name, field, ok
 }
 
 // Elements yields the values of an [Array], as far as they can be read.
