@@ -9,11 +9,19 @@ FUZZTIME ?= 10m
 MODULES := . $(filter-out tools/,$(dir $(wildcard */go.mod)))
 LINTER := .bin/golangci-lint
 
-.PHONY: bench bench-report test lint soak fuzz
+.PHONY: bench bench-report test test-packages lint soak fuzz
 
-# One package at a time, so that timing tests do not compete for the processor.
 test:
-	MQ_TEST_REQUIRE=1 scripts/brokers run $(SERVERS) -- go test -race -p 1 -count=1 -timeout 20m $(TESTFLAGS) $(PKGS)
+	MQ_TEST_REQUIRE=1 scripts/brokers run $(SERVERS) -- $(MAKE) --no-print-directory test-packages
+
+# Most packages mostly wait. The adapters start servers of their own, so they take turns at the processor.
+ADAPTERS := %/nsq %/rabbit %/rocket
+test-packages: packages = $(shell go list $(PKGS))
+test-packages: run = $(if $2,go test -race -p $1 -count=1 -timeout 20m $(TESTFLAGS) $2)
+test-packages:
+	$(if $(packages),,$(error no package matches $(PKGS)))
+	@$(call run,3,$(filter-out $(ADAPTERS),$(packages)))
+	@$(call run,1,$(filter $(ADAPTERS),$(packages)))
 
 # See docs/guarantees.md.
 soak:
