@@ -1,6 +1,7 @@
 package rocket
 
 import (
+	"bufio"
 	"cmp"
 	"errors"
 	"fmt"
@@ -37,8 +38,8 @@ func fake(t *testing.T, answers map[remoting.Code]answer) (url string) {
 	var serving sync.WaitGroup
 	serve := func(socket net.Conn) {
 		defer func() { _ = socket.Close() }()
-		for {
-			request, err := remoting.ReadCommand(socket)
+		for in := bufio.NewReader(socket); ; {
+			request, err := remoting.ReadCommand(in)
 			if err != nil {
 				return
 			}

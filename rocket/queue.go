@@ -141,6 +141,11 @@ func (q *queue) ask(parks, recheck bool) {
 		nothing := err != nil || got.next == p.from && !got.reset
 		r.mu.Lock()
 		defer r.mu.Unlock()
+		// The broker tells of a reset once, to any pull, even one that has been overtaken.
+		if current := q.member.queues[q.queueID]; err == nil && got.reset && current != nil && !current.stopped {
+			current.take(&got, nil)
+			return
+		}
 		if q.turn != turn || q.stopped || recheck && nothing || s.Conn.Broken() {
 			return
 		}

@@ -193,7 +193,7 @@ func (c *Conn) Close() error {
 func (c *Conn) read() {
 	in := bufio.NewReaderSize(c.socket, readBuffer)
 	for {
-		command, err := readCommand(in, in)
+		command, err := ReadCommand(in)
 		if err != nil {
 			c.Break(err)
 			return

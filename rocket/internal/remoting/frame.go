@@ -83,11 +83,9 @@ func appendFrame(b []byte, c *Command) []byte {
 	return b
 }
 
-// ReadCommand reads one frame, whose header may be binary or JSON.
-func ReadCommand(r io.Reader) (*Command, error) { return readCommand(r, nil) }
-
-// readCommand leaves a frame in buffer, which is r or nil, if it fits.
-func readCommand(r io.Reader, buffer *bufio.Reader) (c *Command, err error) {
+// ReadCommand reads one frame, whose header may be binary or JSON. If it fits r's
+// buffer, its Body lasts only until the next read: see [Command.Keep].
+func ReadCommand(r *bufio.Reader) (c *Command, err error) {
 	var prefix [8]byte
 	if _, err := io.ReadFull(r, prefix[:]); err != nil {
 		return nil, err
@@ -98,10 +96,10 @@ func readCommand(r io.Reader, buffer *bufio.Reader) (c *Command, err error) {
 		return nil, fmt.Errorf("%w: a frame that starts %q; is this RocketMQ's remoting port?", ErrMalformed, prefix[:])
 	}
 	var frame []byte
-	borrowed := buffer != nil && size <= buffer.Size()
+	borrowed := size <= r.Size()
 	if borrowed {
-		frame, err = buffer.Peek(size)
-		_, _ = buffer.Discard(len(frame))
+		frame, err = r.Peek(size)
+		_, _ = r.Discard(len(frame))
 	} else {
 		frame, err = readGrowing(r, size)
 	}

@@ -1,6 +1,7 @@
 package remoting
 
 import (
+	"bufio"
 	"bytes"
 	"compress/zlib"
 	"encoding/binary"
@@ -45,10 +46,10 @@ func TestFramesComeBack(t *testing.T) {
 			c.Fields = append(c.Fields, Field{randomText(random, 5), randomText(random, 9)})
 		}
 		frame := appendFrame(nil, c)
-		if got, err := ReadCommand(bytes.NewReader(frame)); err != nil || !sameCommand(got, c) {
+		if got, err := ReadCommand(reader(frame)); err != nil || !sameCommand(got, c) {
 			t.Fatalf("got %+v, %v; want %+v", got, err, c)
 		}
-		if _, err := ReadCommand(bytes.NewReader(frame[:random.IntN(len(frame))])); err == nil {
+		if _, err := ReadCommand(reader(frame[:random.IntN(len(frame))])); err == nil {
 			t.Fatal("part of a frame was read as a whole")
 		}
 		frame[random.IntN(len(frame))] = byte(random.Uint32())
@@ -60,14 +61,17 @@ func jsonFrame(header string) []byte {
 	return append(appendInt32(appendInt32(nil, 4+len(header)+1), len(header)), header+"b"...)
 }
 
+// reader has so small a buffer that some frames are borrowed from it, and others not.
+func reader(frame []byte) *bufio.Reader { return bufio.NewReaderSize(bytes.NewReader(frame), 64) }
+
 func TestJSONHeader(t *testing.T) {
-	got, err := ReadCommand(bytes.NewReader(jsonFrame(`{"code":40,"extFields":{"consumerGroup":"g"},"flag":2,"language":"JAVA","opaque":7,"version":515}`)))
+	got, err := ReadCommand(reader(jsonFrame(`{"code":40,"extFields":{"consumerGroup":"g"},"flag":2,"language":"JAVA","opaque":7,"version":515}`)))
 	want := &Command{Code: 40, Version: 515, Fields: []Field{{"consumerGroup", "g"}}, Body: []byte("b"), opaque: 7, flag: 2}
 	if err != nil || !sameCommand(got, want) {
 		t.Errorf("got %+v, %v", got, err)
 	}
 	// Without a code, it would pass for a confirm.
-	if _, err := ReadCommand(bytes.NewReader(jsonFrame(`{"flag":1,"opaque":7}`))); !errors.Is(err, ErrMalformed) {
+	if _, err := ReadCommand(reader(jsonFrame(`{"flag":1,"opaque":7}`))); !errors.Is(err, ErrMalformed) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -97,7 +101,7 @@ func TestScannerAgreesWithPackageJSON(t *testing.T) {
 
 // checkFrame wants a frame refused, or else read to exactly its stated end.
 func checkFrame(t *testing.T, frame []byte) {
-	in := bytes.NewReader(frame)
+	in := reader(frame)
 	c, err := ReadCommand(in)
 	if err != nil {
 		if !errors.Is(err, ErrMalformed) && !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF) {
@@ -105,7 +109,9 @@ func checkFrame(t *testing.T, frame []byte) {
 		}
 		return
 	}
-	if read := frame[:len(frame)-in.Len()]; len(read) != 4+int(binary.BigEndian.Uint32(frame)) || !bytes.HasSuffix(read, c.Body) {
+	body := c.Keep(c.Body)
+	rest, _ := io.ReadAll(in)
+	if read := frame[:len(frame)-len(rest)]; len(read) != 4+int(binary.BigEndian.Uint32(frame)) || !bytes.HasSuffix(read, body) {
 		t.Fatalf("read %q as %+v", read, c)
 	}
 }
@@ -119,13 +125,13 @@ func FuzzFrame(f *testing.F) {
 func TestAClaimedLengthAllocatesLittle(t *testing.T) {
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
-	_, err := ReadCommand(bytes.NewReader(append(appendInt32(nil, MaxFrame), 1, 0, 0, 21, 0)))
+	_, err := ReadCommand(reader(append(appendInt32(nil, MaxFrame), 1, 0, 0, 21, 0)))
 	runtime.ReadMemStats(&after)
 	if took := after.TotalAlloc - before.TotalAlloc; err == nil || took > 2*trustedLength {
 		t.Errorf("allocated %d bytes, and got %v", took, err)
 	}
 	large := &Command{Body: bytes.Repeat([]byte("0123456789"), trustedLength)}
-	if got, err := ReadCommand(bytes.NewReader(appendFrame(nil, large))); err != nil || !sameCommand(got, large) {
+	if got, err := ReadCommand(reader(appendFrame(nil, large))); err != nil || !sameCommand(got, large) {
 		t.Errorf("a large frame did not come back: %v", err)
 	}
 }
