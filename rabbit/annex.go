@@ -41,9 +41,7 @@ func (a *annex) leave(w *wire.Conn) {
 	if a.users--; w == nil {
 		return
 	}
-	if a.idle != nil {
-		a.idle.Stop()
-	}
+	a.stopTimer()
 	a.idle = time.AfterFunc(annexLinger, func() {
 		a.mu.Lock()
 		defer a.mu.Unlock()
@@ -51,4 +49,10 @@ func (a *annex) leave(w *wire.Conn) {
 			_ = w.Close()
 		}
 	})
+}
+
+func (a *annex) stopTimer() {
+	if a.idle != nil {
+		a.idle.Stop()
+	}
 }

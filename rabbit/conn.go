@@ -90,6 +90,7 @@ func (c *conn) Close() error {
 	c.mu.Unlock()
 	err := errors.Join(c.publishing.Close(), c.annex.Close(), c.control.Close())
 	c.tasks.Wait()
+	c.annex.stopTimer()
 	return err
 }
 

@@ -104,7 +104,9 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if r := k.routes[to]; r != nil && r.stands() {
-		if r.dueAgain() {
+		if again := r.dueAgain(); again && r.theirs { // it has a relay
+			o.declareDelayed(nil, r.needs)
+		} else if again {
 			o.declare(r.needs)
 		}
 		return r
