@@ -92,7 +92,11 @@ func (sc *scan) checkSilence(ctx context.Context, expected int, disconnected boo
 	if disconnected {
 		return fmt.Errorf("%w: the connection was lost on the way, so messages may have been missed", ErrUnavailable)
 	}
-	if err := sc.client.Ping(ctx); err != nil {
+	err := sc.client.Ping(ctx)
+	if err == nil && expected >= 0 { // any one server answers a Ping, but counting takes them all
+		_, err = sc.client.statsOf(ctx, sc.queue)
+	}
+	if err != nil {
 		return fmt.Errorf("the broker stopped answering, so messages may have been missed: %w", err)
 	}
 	return nil
