@@ -2,6 +2,7 @@ package mq
 
 import (
 	"context"
+	"sync"
 	"time"
 )
 
@@ -58,17 +59,19 @@ func (d *Delivery) Finish() error {
 // HoldFinish is for middleware that has work left after its handler, such as a
 // commit. Until release, Finish stands as the handler's answer but sends nothing.
 // release says whether it was called, and leaves the delivery to be answered.
+// Holds may nest.
 func (d *Delivery) HoldFinish() (release func() (finished bool)) {
 	a := d.state()
 	a.sub.mu.Lock()
 	defer a.sub.mu.Unlock()
+	outer := a.holding
 	a.holding = true
-	return func() (finished bool) {
+	return sync.OnceValue(func() (finished bool) {
 		a.sub.mu.Lock()
 		defer a.sub.mu.Unlock()
-		finished, a.holding, a.held = a.held, false, false
+		finished, a.holding, a.held = a.held, outer, false
 		return finished
-	}
+	})
 }
 
 // holdBack reports whether HoldFinish keeps an answer from being carried out.

@@ -27,12 +27,10 @@ func (s *Store) Inbox(handle TxHandler) mq.Handler {
 		release := d.HoldFinish()
 		defer release() // after a panic
 		err := s.handleOnce(ctx, d, handle)
-		if finished := release(); finished && d.IsAutoResponseDisabled() { // nobody else will answer
-			if err != nil {
-				_ = d.Requeue(mq.DefaultDelay)
-			} else {
-				_ = d.Finish()
-			}
+		if finished := release(); err != nil && d.IsAutoResponseDisabled() {
+			fail(d, err) // the result will be ignored, and a later Finish must not count
+		} else if err == nil && finished {
+			_ = d.Finish()
 		}
 		if err != nil {
 			return err
@@ -40,6 +38,14 @@ func (s *Store) Inbox(handle TxHandler) mq.Handler {
 		s.pruneIfDue(ctx, &s.inboxPruning, s.pruneInbox)
 		return nil
 	})
+}
+
+func fail(d *mq.Delivery, err error) {
+	if r := mq.ResponseTo(err); r.Action == mq.ActionReject {
+		_ = d.Reject(err)
+	} else {
+		_ = d.Requeue(r.Delay)
+	}
 }
 
 func (s *Store) handleOnce(ctx context.Context, d *mq.Delivery, handle TxHandler) error {

@@ -168,3 +168,28 @@ func TestInboxSendsAFinishOnlyAfterTheCommit(t *testing.T) {
 		r.wantCount("effects", 2)
 	})
 }
+
+func TestInboxRefusesALateFinishAfterAFailedCommit(t *testing.T) {
+	on(t, sqlite, func(r *rig) {
+		d := delivery("billing", "passed on")
+		err := r.store.Inbox(func(_ context.Context, tx *sql.Tx, d *mq.Delivery) error {
+			d.DisableAutoResponse()
+			return tx.Rollback() // so that the commit fails
+		}).HandleMessage(r.Context(), d)
+		late := d.Finish()
+		if response, _ := d.Response(); err == nil || !errors.Is(late, mq.ErrResponded) || response.Action != mq.ActionRequeue {
+			r.Errorf("got %v, %v and then %v; want an error, a requeue and ErrResponded", err, response.Action, late)
+		}
+	})
+}
+
+func TestInboxLeavesAFinishToAnOuterHold(t *testing.T) {
+	on(t, sqlite, func(r *rig) {
+		d := delivery("billing", "nested")
+		release := d.HoldFinish()
+		r.must(r.store.Inbox(func(_ context.Context, _ *sql.Tx, d *mq.Delivery) error { return d.Finish() }).HandleMessage(r.Context(), d))
+		if !release() || d.HasResponded() {
+			r.Error("the Finish did not wait for the outer hold")
+		}
+	})
+}
