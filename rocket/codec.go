@@ -134,31 +134,31 @@ func decode(r *remoting.Record) driver.Delivery {
 	if body, err := r.Inflate(); err == nil {
 		d.Body = body
 	}
-	var meta, packed string
+	var meta, packed []byte
 	for name, value := range r.Properties.All() {
-		switch name {
+		switch string(name) {
 		case propertyID:
-			d.ID = value
+			d.ID = string(value)
 		case primitive.PropertyKeys:
-			d.Key = value
+			d.Key = string(value)
 		case primitive.PropertyTags:
-			d.Tag = value
+			d.Tag = string(value)
 		case propertyMeta:
 			meta = value
 		case propertyPacked:
 			packed = value
 		default:
-			if isHeader(name) {
-				setHeader(&d.Message, name, value)
+			if isHeader(string(name)) {
+				setHeader(&d.Message, string(name), string(value))
 			}
 		}
 	}
-	text, meta, _ := strings.Cut(meta, ",")
+	text, fields, _ := strings.Cut(string(meta), ",")
 	switch version := number(text); {
 	case version > formatVersion:
 		d.Unreadable = fmt.Errorf("%w: the message is in format %d, from a newer release of mq", driver.ErrUnsupported, version)
 	case version == formatVersion:
-		readMeta(&d.Message, meta, packed)
+		readMeta(&d.Message, fields, string(packed))
 	default:
 		d.Timestamp = instant(r.Born)
 	}
@@ -255,8 +255,8 @@ func duplicate(r *remoting.Record) envelope {
 	}
 	own := []string{propertyID, primitive.PropertyKeys, primitive.PropertyTags, propertyMeta, propertyPacked}
 	for name, value := range r.Properties.All() {
-		if isHeader(name) || slices.Contains(own, name) {
-			e.properties = remoting.AppendProperty(e.properties, name, value)
+		if name := string(name); isHeader(name) || slices.Contains(own, name) {
+			e.properties = remoting.AppendProperty(e.properties, name, string(value))
 		}
 	}
 	if len(e.body) == 0 { // a plain client can store one in a batch

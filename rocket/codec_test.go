@@ -116,11 +116,11 @@ func checkRoundTrip(t *testing.T, m driver.Message) {
 	}
 	own := []string{"UNIQ_KEY", "KEYS", "TAGS"}
 	for name := range remoting.Properties(properties).All() {
-		if brokerProperties[name] && !slices.Contains(own, name) {
+		if name := string(name); brokerProperties[name] && !slices.Contains(own, name) {
 			t.Fatalf("the broker would act on %s", name)
 		}
 	}
-	record := remoting.Record{Properties: remoting.Properties(properties) + "TIMER_OUT_MS\x011\x02TRAN_MSG\x01true", Body: body}
+	record := remoting.Record{Properties: remoting.Properties(string(properties) + "TIMER_OUT_MS\x011\x02TRAN_MSG\x01true"), Body: body}
 	copied := duplicate(&record)
 	if p := remoting.Properties(copied.properties); p.Get("TIMER_OUT_MS")+p.Get("TRAN_MSG") != "" {
 		t.Fatalf("the copy has %q", p)

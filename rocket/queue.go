@@ -15,6 +15,9 @@ const (
 	// pullCount and pullBytes are the most that a broker answers a pull with. A
 	// queue is pulled while less than that is waiting.
 	pullCount, pullBytes = 32, 256 << 10
+	// pagesAhead of small messages may wait for a large window, which would
+	// otherwise run dry during a pull.
+	pagesAhead = 3
 
 	// inflatedPerPull is where reading a page stops, however well it was compressed.
 	inflatedPerPull = 4 << 20
@@ -106,7 +109,8 @@ func (q *queue) lose() {
 // pull asks for more, if there is room for it and no pull is under way.
 func (q *queue) pull() {
 	r := q.member.receiver
-	if q.pulling || q.stopped || r.window == 0 || len(q.waiting) >= pullCount || q.waitingBytes >= pullBytes {
+	ahead := min(max(r.window/2, pullCount), pagesAhead*pullCount)
+	if q.pulling || q.stopped || r.window == 0 || len(q.waiting) >= ahead || q.waitingBytes >= pullBytes {
 		return
 	}
 	parks := q.next >= q.end

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"iter"
-	"strings"
 
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 	"github.com/klauspost/compress/zstd"
@@ -129,7 +128,7 @@ func AppendBatchItem(b, properties, body []byte) []byte {
 }
 
 // Properties are a message's names and values, in RocketMQ's encoding.
-type Properties string
+type Properties []byte
 
 // AppendProperty appends a name and a value, neither of which holds a separator.
 func AppendProperty(b []byte, name, value string) []byte {
@@ -138,24 +137,31 @@ func AppendProperty(b []byte, name, value string) []byte {
 }
 
 // All yields the properties that have a name and a value, as the broker reads them.
-func (p Properties) All() iter.Seq2[string, string] {
-	return func(yield func(name, value string) bool) {
-		for rest := string(p); rest != ""; {
-			var item string
-			item, rest, _ = strings.Cut(rest, Separators[1:])
-			name, value, _ := strings.Cut(item, Separators[:1])
-			if name != "" && value != "" && !yield(name, value) {
+func (p Properties) All() iter.Seq2[[]byte, []byte] {
+	return func(yield func(name, value []byte) bool) {
+		for rest := []byte(p); len(rest) > 0; {
+			var item []byte
+			item, rest = cut(rest, Separators[1])
+			name, value := cut(item, Separators[0])
+			if len(name) > 0 && len(value) > 0 && !yield(name, value) {
 				return
 			}
 		}
 	}
 }
 
+func cut(b []byte, separator byte) (before, after []byte) {
+	if i := bytes.IndexByte(b, separator); i >= 0 {
+		return b[:i], b[i+1:]
+	}
+	return b, nil
+}
+
 // Get returns the value of a property, or "".
 func (p Properties) Get(wanted string) string {
 	for name, value := range p.All() {
-		if name == wanted {
-			return value
+		if string(name) == wanted {
+			return string(value)
 		}
 	}
 	return ""

@@ -162,7 +162,7 @@ func TestRecordsAgreeWithTheStockDecoder(t *testing.T) {
 			Body: []byte(randomText(random, 99)), Topic: []byte(randomText(random, 127)),
 		}
 		for i := range random.IntN(4) {
-			want.Properties += Properties(AppendProperty(nil, fmt.Sprint("name", i), randomText(random, 9)))
+			want.Properties = AppendProperty(want.Properties, fmt.Sprint("name", i), randomText(random, 9))
 		}
 		v1 := storedRecord(want, magicV1)
 		stock := primitive.DecodeMessage(bytes.Clone(v1))[0]
@@ -170,7 +170,7 @@ func TestRecordsAgreeWithTheStockDecoder(t *testing.T) {
 			got, rest, err := NextRecord(append(b, "next"...))
 			if err != nil || string(rest) != "next" || got.QueueOffset != stock.QueueOffset || got.LogOffset != stock.CommitLogOffset ||
 				got.Born != stock.BornTimestamp || string(got.Topic) != stock.Topic || !bytes.Equal(got.Body, stock.Body) ||
-				!maps.Equal(maps.Collect(got.Properties.All()), stock.GetProperties()) ||
+				!maps.Equal(collect(got.Properties), stock.GetProperties()) ||
 				got.SysFlag&storeHostV6 == 0 && got.BrokerID() != stock.OffsetMsgId {
 				t.Fatalf("got %+v, %v; the stock decoder has %v", got, err, stock)
 			}
@@ -201,7 +201,7 @@ func FuzzRecord(f *testing.F) {
 	for flag := range compressors {
 		f.Add(storedRecord(compressed(flag, []byte("body")), magicV1))
 	}
-	f.Add(storedRecord(Record{SysFlag: bornHostV6 | storeHostV6, Properties: "a\x01b"}, magicV2))
+	f.Add(storedRecord(Record{SysFlag: bornHostV6 | storeHostV6, Properties: Properties("a\x01b")}, magicV2))
 	f.Fuzz(checkRecord)
 }
 
@@ -261,4 +261,12 @@ func TestVersionNames(t *testing.T) {
 	if got := fmt.Sprint(Version49, Version(407), Version(413), Version(515)); got != "4.9.0 4.9.7 5.0.0 5.5.1" {
 		t.Errorf("got %s", got)
 	}
+}
+
+func collect(p Properties) map[string]string {
+	all := map[string]string{}
+	for name, value := range p.All() {
+		all[string(name)] = string(value)
+	}
+	return all
 }
