@@ -104,7 +104,7 @@ func rabbitRows() []row {
 func rocketRows(version4 bool) []row {
 	b := &broker{
 		name: "rocket", title: "RocketMQ", server: rocketServer, isRocket: true, isRocket4: version4,
-		warmUp: 8 * time.Second, backlog: 120_000,
+		warmUp: 8 * time.Second, backlog: 200_000,
 		plain: stock, tuned: stock, pooled: greedyStock, publishers: []entrant{stock}, consumers: []entrant{greedyStock},
 	}
 	// At our limit the push consumer sleeps 50 ms whenever a queue's share is full.
