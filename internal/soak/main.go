@@ -83,7 +83,8 @@ func startBroker(t testbroker.T, name testbroker.Name) (url string, node *testbr
 		nsqd := testbroker.StartNSQD(t)
 		return nsqd.URL, nsqd.Node, nil
 	case testbroker.Rabbit:
-		rabbit := testbroker.StartRabbit(t, testbroker.RabbitOptions{})
+		// As docs/rabbitmq.md advises. Otherwise a restart can hold a copy in a rung for minutes.
+		rabbit := testbroker.StartRabbit(t, testbroker.RabbitOptions{DeadLetterRetry: 10 * time.Second})
 		return rabbit.URL, rabbit.Node, nil
 	case testbroker.Rocket:
 		rocket := testbroker.StartRocket(t, testbroker.RocketOptions{})

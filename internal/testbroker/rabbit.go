@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 )
 
 const defaultRabbitVersion = "4.2.5"
@@ -20,6 +21,9 @@ type RabbitOptions struct {
 	Version string
 	// Config holds further lines for rabbitmq.conf, which override earlier ones.
 	Config []string
+	// DeadLetterRetry replaces the 3 minutes after which the broker tries again to
+	// pass on a dead letter, as from a rung of the ladder.
+	DeadLetterRetry time.Duration
 	// TLS adds a listener, which verifies a client's certificate if it has one.
 	TLS *CA
 	// ClientCerts makes that listener demand a certificate, and enables SASL
@@ -123,7 +127,7 @@ func rabbitEnv(s site, nodeName string) []string {
 		"RABBITMQ_ENABLED_PLUGINS_FILE=" + s.path("enabled_plugins"),
 		"RABBITMQ_MNESIA_BASE=" + s.path("data"),
 		"RABBITMQ_LOG_BASE=" + s.path("logs"),
-		// These two do not exist, and keep an installed server's files out.
+		// Even if they do not exist, these two keep an installed server's files out.
 		"RABBITMQ_CONF_ENV_FILE=" + s.path("rabbitmq-env.conf"),
 		"RABBITMQ_ADVANCED_CONFIG_FILE=" + s.path("advanced.config"),
 		// The start script then becomes the server, instead of its parent.
@@ -162,6 +166,12 @@ func writeRabbitFiles(s site, o RabbitOptions, nodes []*RabbitNode, cookie strin
 	if o.ClientCerts {
 		plugins = "[rabbitmq_auth_mechanism_ssl]."
 		config = append(config, "auth_mechanisms.1 = PLAIN", "auth_mechanisms.2 = EXTERNAL", "ssl_cert_login_from = common_name")
+	}
+	if o.DeadLetterRetry > 0 {
+		advanced := fmt.Sprintf("[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, %d}]}].", o.DeadLetterRetry.Milliseconds())
+		if err := s.write("advanced.config", advanced); err != nil {
+			return err
+		}
 	}
 	if !exists(s.path(".erlang.cookie")) { // a running server has read it
 		if err := s.write(".erlang.cookie", cookie); err != nil {
