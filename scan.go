@@ -54,8 +54,7 @@ func (sc *scan) run(ctx context.Context) (int, error) {
 	}
 
 	var members []*subscription
-	disconnected := false
-	for err == nil && !sc.finished(expected) {
+	for over, disconnected := false, false; err == nil && !over; {
 		// One member can keep only so many; another goes on from there.
 		if most := sc.client.caps.MaxWindow; len(members) == 0 || most > 0 && sc.keptSoFar() >= most*len(members) {
 			var member *subscription
@@ -68,9 +67,9 @@ func (sc *scan) run(ctx context.Context) (int, error) {
 			err = ErrClosed
 		}
 		disconnected = disconnected || slices.ContainsFunc(members, func(m *subscription) bool { return m.State() == StateReconnecting })
-	}
-	if err == nil {
-		err = sc.checkSilence(ctx, expected, disconnected)
+		if err == nil && sc.stalled(expected) {
+			over, err = sc.checkSilence(ctx, expected, disconnected)
+		}
 	}
 	err = errors.Join(err, sc.leave(ctx, members))
 
@@ -79,27 +78,33 @@ func (sc *scan) run(ctx context.Context) (int, error) {
 	return sc.taken, errors.Join(sc.err, err)
 }
 
-// checkSilence returns an error if the silence that ended the scan may be an
-// outage. A connection that has come back proves nothing, as the broker may still
-// hold messages for the old one.
-func (sc *scan) checkSilence(ctx context.Context, expected int, disconnected bool) error {
+// checkSilence tells the end of the queue from a broker that is slow or away. A
+// connection that has come back proves nothing, as the broker may still hold
+// messages for the old one.
+func (sc *scan) checkSilence(ctx context.Context, expected int, disconnected bool) (over bool, err error) {
 	sc.mu.Lock()
-	settled := sc.err != nil || expected >= 0 && sc.taken >= expected
+	failed, complete, silence := sc.err != nil, expected >= 0 && sc.taken >= expected, time.Since(sc.lastActive)
 	sc.mu.Unlock()
-	if settled {
-		return nil
+	switch {
+	case failed, complete && disconnected:
+		return true, nil
+	case disconnected:
+		return true, fmt.Errorf("%w: the connection was lost on the way, so messages may have been missed", ErrUnavailable)
 	}
-	if disconnected {
-		return fmt.Errorf("%w: the connection was lost on the way, so messages may have been missed", ErrUnavailable)
+	var left driver.Stats
+	if err = sc.client.Ping(ctx); err == nil && expected >= 0 { // any one server answers a Ping, but counting takes them all
+		left, err = sc.client.statsOf(ctx, sc.queue)
 	}
-	err := sc.client.Ping(ctx)
-	if err == nil && expected >= 0 { // any one server answers a Ping, but counting takes them all
-		_, err = sc.client.statsOf(ctx, sc.queue)
+	switch {
+	case err != nil && !complete:
+		return true, fmt.Errorf("the broker stopped answering, so messages may have been missed: %w", err)
+	case err != nil, left.Ready <= 0, sc.client.caps.Log: // a log counts what the scan has kept, too
+		return true, nil
+	case silence >= callTimeout:
+		return true, fmt.Errorf("%w: the broker has not handed over %d ready messages in %v; in an ordered group, stop the other members first",
+			ErrUnavailable, left.Ready, callTimeout)
 	}
-	if err != nil {
-		return fmt.Errorf("the broker stopped answering, so messages may have been missed: %w", err)
-	}
-	return nil
+	return false, backoff.Sleep(ctx, sc.lag())
 }
 
 // lag is how far a broker's counts may trail what it has confirmed. A log's come
@@ -178,9 +183,9 @@ func (sc *scan) keptSoFar() int {
 	return sc.kept
 }
 
-// finished takes silence for the end: a short one once all that the broker
-// counted has come, and otherwise a long one.
-func (sc *scan) finished(expected int) bool {
+// stalled reports a failure, or a silence that may be the end: a short one once all
+// that the broker counted has come, and otherwise a long one.
+func (sc *scan) stalled(expected int) bool {
 	sc.mu.Lock()
 	defer sc.mu.Unlock()
 	silence := 3 * time.Second

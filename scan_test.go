@@ -11,17 +11,18 @@ import (
 	"github.com/mq/mq/driver"
 )
 
-// mortal is a stub that counts two messages in every group, and can go down.
+// mortal is a stub that counts two messages in every group until they are taken, and can go down.
 type mortal struct {
 	*stub
-	down atomic.Bool
+	down  atomic.Bool
+	taken atomic.Int64
 }
 
 func (m *mortal) Open(context.Context, driver.Config) (driver.Conn, error) { return m, nil }
 func (m *mortal) Groups(context.Context, string) ([]string, error)         { return nil, mq.ErrUnsupported }
 
 func (m *mortal) Stats(context.Context, driver.Address) (driver.Stats, error) {
-	return driver.Stats{Ready: 2}, nil
+	return driver.Stats{Ready: 2 - m.taken.Load()}, nil
 }
 
 func (m *mortal) Ping(context.Context) error {
@@ -36,6 +37,11 @@ func (m *mortal) Receive(ctx context.Context, intake driver.Intake, inbox driver
 		return nil, err
 	}
 	return m.stub.Receive(ctx, intake, inbox)
+}
+
+func (m *mortal) handOver(id string) {
+	m.taken.Add(1)
+	m.deliver(driver.Message{ID: id})
 }
 
 func (m *mortal) crash() {
@@ -55,14 +61,16 @@ func TestAScanDoesNotTakeAnOutageForTheEnd(t *testing.T) {
 		moved  int
 		want   error
 	}{
-		"another member took the rest": {func(*mortal) {}, 1, nil},
+		"another member took the rest": {func(m *mortal) { m.taken.Add(1) }, 1, nil},
+		"slow":                         {func(m *mortal) { time.Sleep(20 * time.Second); m.handOver("2") }, 2, nil},
+		"keeps the rest":               {func(*mortal) {}, 1, mq.ErrUnavailable},
 		"down":                         {(*mortal).crash, 1, mq.ErrUnavailable},
 		"silent":                       {func(m *mortal) { m.down.Store(true) }, 1, mq.ErrUnavailable},
 		"back without the rest":        {(*mortal).restart, 1, mq.ErrUnavailable},
 		"back with the rest": {func(m *mortal) {
 			m.restart()
 			time.Sleep(time.Second)
-			m.deliver(driver.Message{ID: "2"})
+			m.handOver("2")
 		}, 2, nil},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -72,7 +80,7 @@ func TestAScanDoesNotTakeAnOutageForTheEnd(t *testing.T) {
 				r.ok(err)
 				defer func() { r.ok(from.Close()) }()
 				time.AfterFunc(time.Second, func() {
-					source.deliver(driver.Message{ID: "1"})
+					source.handOver("1")
 					time.Sleep(time.Second)
 					c.midway(source)
 				})
