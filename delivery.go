@@ -41,10 +41,7 @@ func (d *Delivery) state() *attempt {
 // it returns once the FIN is sent, so a handler that wants at-most-once calls it first.
 func (d *Delivery) Finish() error {
 	a := d.state()
-	if holding, err := a.holdBack(ActionFinish); holding {
-		return err
-	}
-	if err := a.respond(Response{Action: ActionFinish}, true); err != nil {
+	if held, err := a.respondByHand(Response{Action: ActionFinish}, true); held || err != nil {
 		return err
 	}
 	a.sub.mu.Lock()
@@ -74,15 +71,21 @@ func (d *Delivery) HoldFinish() (release func() (finished bool)) {
 	})
 }
 
-// holdBack reports whether HoldFinish keeps an answer from being carried out.
-func (a *attempt) holdBack(action Action) (holding bool, err error) {
+// respondByHand is respond for a Delivery's methods, which HoldFinish may keep
+// from being carried out.
+func (a *attempt) respondByHand(given Response, brake bool) (held bool, err error) {
 	a.sub.mu.Lock()
-	defer a.sub.mu.Unlock()
 	if a.held {
-		return true, ErrResponded
+		err = ErrResponded
+	} else {
+		a.held = a.holding && given.Action == ActionFinish && a.stale() == nil
 	}
-	a.held = a.holding && action == ActionFinish && a.stale() == nil
-	return a.held, nil
+	held = a.held
+	a.sub.mu.Unlock()
+	if held {
+		return true, err
+	}
+	return false, a.respond(given, brake)
 }
 
 // Requeue brings the message back to this group after delay (REQ), or dead-letters
@@ -96,18 +99,14 @@ func (d *Delivery) requeue(delay time.Duration, brake bool) error {
 	if err := checkDelay(delay); err != nil {
 		return err
 	}
-	if holding, err := d.state().holdBack(ActionRequeue); holding {
-		return err
-	}
-	return d.state().respond(Response{Action: ActionRequeue, Delay: delay}, brake)
+	_, err := d.state().respondByHand(Response{Action: ActionRequeue, Delay: delay}, brake)
+	return err
 }
 
 // Reject dead-letters the message now, with a reason.
 func (d *Delivery) Reject(reason error) error {
-	if holding, err := d.state().holdBack(ActionReject); holding {
-		return err
-	}
-	return d.state().respond(Response{Action: ActionReject, Err: reason}, true)
+	_, err := d.state().respondByHand(Response{Action: ActionReject, Err: reason}, true)
+	return err
 }
 
 // Touch renews the broker's lease now, and returns nil if the message is still
