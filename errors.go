@@ -69,5 +69,8 @@ func (e *BatchError) Unwrap() []error {
 
 // transient reports whether a driver call is worth making again.
 func transient(err error) bool {
-	return errors.Is(err, ErrUnavailable) || errors.Is(err, ErrUnconfirmed)
+	return errors.Is(err, ErrUnavailable) || errors.Is(err, ErrUnconfirmed) && !errors.Is(err, driver.ErrUnreplicated)
 }
+
+// wasStored reports whether consumers will get a message whose publish returned err.
+func wasStored(err error) bool { return err == nil || errors.Is(err, driver.ErrUnreplicated) }

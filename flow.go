@@ -26,11 +26,14 @@ const (
 	StateDraining
 	// StateClosed means that Shutdown has ended.
 	StateClosed
+	// StateDegraded means running, but with some of the group's messages out of
+	// reach, as when one broker of several is down. The log says why.
+	StateDegraded
 )
 
 // String returns the state in lower case, such as "running".
 func (s State) String() string {
-	names := [...]string{"running", "paused", "backing off", "reconnecting", "draining", "closed"}
+	names := [...]string{"running", "paused", "backing off", "reconnecting", "draining", "closed", "degraded"}
 	if s < 0 || int(s) >= len(names) {
 		return fmt.Sprintf("State(%d)", int(s))
 	}
@@ -61,6 +64,8 @@ func (s *subscription) State() State {
 		return StatePaused
 	case s.brakeLevel > 0:
 		return StateBackingOff
+	case s.session.degraded != nil:
+		return StateDegraded
 	}
 	return StateRunning
 }

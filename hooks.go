@@ -25,6 +25,10 @@ type Hooks struct {
 
 	// Reconnected is called when a lost connection has been restored.
 	Reconnected func()
+
+	// Degraded is called with the cause when a subscription enters [StateDegraded],
+	// and with nil when that is over, also by a reconnect or a shutdown.
+	Degraded func(topic, group string, cause error)
 }
 
 // WithMiddleware wraps the handler of every subscription, the first outermost.
@@ -65,6 +69,14 @@ func (hooks hookList) reconnected() {
 	for _, h := range hooks {
 		if h.Reconnected != nil {
 			h.Reconnected()
+		}
+	}
+}
+
+func (hooks hookList) degraded(topic, group string, cause error) {
+	for _, h := range hooks {
+		if h.Degraded != nil {
+			h.Degraded(topic, group, cause)
 		}
 	}
 }

@@ -68,7 +68,7 @@ func (sc *scan) run(ctx context.Context) (int, error) {
 		}
 		disconnected = disconnected || slices.ContainsFunc(members, func(m *subscription) bool { return m.State() == StateReconnecting })
 		if err == nil && sc.stalled(expected) {
-			over, err = sc.checkSilence(ctx, expected, disconnected)
+			over, err = sc.checkSilence(ctx, members, expected, disconnected)
 		}
 	}
 	err = errors.Join(err, sc.leave(ctx, members))
@@ -81,7 +81,7 @@ func (sc *scan) run(ctx context.Context) (int, error) {
 // checkSilence tells the end of the queue from a broker that is slow or away. A
 // connection that has come back proves nothing, as the broker may still hold
 // messages for the old one.
-func (sc *scan) checkSilence(ctx context.Context, expected int, disconnected bool) (over bool, err error) {
+func (sc *scan) checkSilence(ctx context.Context, members []*subscription, expected int, disconnected bool) (over bool, err error) {
 	sc.mu.Lock()
 	failed, complete, silence := sc.err != nil, expected >= 0 && sc.taken >= expected, time.Since(sc.lastActive)
 	sc.mu.Unlock()
@@ -90,6 +90,9 @@ func (sc *scan) checkSilence(ctx context.Context, expected int, disconnected boo
 		return true, nil
 	case disconnected:
 		return true, fmt.Errorf("%w: the connection was lost on the way, so messages may have been missed", ErrUnavailable)
+	}
+	if reporter, ok := members[0].receiver().(driver.EndReporter); ok {
+		return sc.checkEnd(ctx, reporter, silence)
 	}
 	var left driver.Stats
 	if err = sc.client.Ping(ctx); err == nil && expected >= 0 { // any one server answers a Ping, but counting takes them all
@@ -105,6 +108,21 @@ func (sc *scan) checkSilence(ctx context.Context, expected int, disconnected boo
 			ErrUnavailable, left.Ready, callTimeout)
 	}
 	return false, backoff.Sleep(ctx, sc.lag())
+}
+
+// checkEnd is checkSilence for a broker that knows where the backlog ends.
+func (sc *scan) checkEnd(ctx context.Context, reporter driver.EndReporter, silence time.Duration) (over bool, err error) {
+	err = sc.client.call(ctx, func(ctx context.Context) (err error) {
+		over, err = reporter.ReachedEnd(ctx)
+		return err
+	})
+	switch {
+	case err != nil:
+		return true, fmt.Errorf("the broker stopped answering, so messages may have been missed: %w", err)
+	case !over && silence >= callTimeout:
+		return true, fmt.Errorf("%w: the broker has not handed over the rest in %v; stop the group's other members first", ErrUnavailable, callTimeout)
+	}
+	return over, nil
 }
 
 // lag is how far a broker's counts may trail what it has confirmed. A log's come
@@ -140,14 +158,10 @@ func (sc *scan) depth(ctx context.Context) (int, error) {
 
 func (sc *scan) join(ctx context.Context) (*subscription, error) {
 	settings := internalSettings()
-	settings.verbatim = true
+	settings.verbatim, settings.guest = true, true
 	settings.maxInFlight = withinWindow(sc.client.caps, 256)
 	settings.concurrency = sc.concurrency
 	member, err := sc.client.subscribeAt(ctx, handlerStage, sc.queue, sc.queue.Group, sc, settings)
-	if errors.Is(err, ErrInvalid) && sc.client.caps.Ordering { // the group is an ordered one
-		settings.mode = driver.Ordered
-		member, err = sc.client.subscribeAt(ctx, handlerStage, sc.queue, sc.queue.Group, sc, settings)
-	}
 	sc.mu.Lock()
 	defer sc.mu.Unlock()
 	sc.lastActive = time.Now()
@@ -243,8 +257,10 @@ func (sc *scan) copyTo(ctx context.Context, to *Client, out *driver.Outgoing) (t
 	if size := out.Size(); size > to.caps.MaxSize {
 		return false, to.tooLarge(size)
 	}
-	err = to.publisher.publish(ctx, out)
-	return err == nil, err
+	if err = to.publisher.publish(ctx, out); wasStored(err) {
+		return true, nil
+	}
+	return false, err
 }
 
 // stored returns the message with the library's headers, unless it has been taken away.

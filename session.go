@@ -33,6 +33,7 @@ type session struct {
 	withdrawals map[driver.Source]chan struct{}
 	closing     bool
 	renewBy     time.Time // when an ordered session that needs new leases stops waiting for handlers
+	degraded    error
 	failure     error
 	over        bool // the last answers have been flushed
 }
@@ -102,12 +103,48 @@ func (se *session) Lost(source driver.Source) {
 	se.renewBy = time.Time{}
 }
 
+// Degraded implements driver.Inbox.
+func (se *session) Degraded(cause error) {
+	s := se.sub
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !se.over && se.failure == nil {
+		se.setDegraded(cause)
+	}
+}
+
+// setDegraded tells the log and the hooks of a change.
+func (se *session) setDegraded(cause error) {
+	s, changed := se.sub, (cause == nil) != (se.degraded == nil)
+	if se.degraded = cause; !changed {
+		return
+	}
+	earlier, told, ended := s.told, make(chan struct{}), se.over
+	s.told = told
+	s.goroutines.Go(func() {
+		defer close(told)
+		if earlier != nil {
+			<-earlier
+		}
+		if cause != nil {
+			s.log.Warn("mq: some of the group's messages are out of reach", "error", cause)
+		} else if !ended {
+			s.log.Info("mq: all of the group's messages are within reach again")
+		}
+		if !s.internal {
+			s.client.settings.hooks.degraded(s.intake.Topic, s.group, cause)
+		}
+	})
+}
+
 // Fail implements driver.Inbox.
 func (se *session) Fail(err error) {
 	se.sub.mu.Lock()
 	defer se.sub.mu.Unlock()
 	se.failure = cmp.Or(se.failure, err, errors.New("the driver gave no reason"))
 	se.lose(func(*lease) bool { return true })
+	se.over = true
+	se.setDegraded(nil)
 }
 
 // lose forgets leases that the broker has taken back.
@@ -173,7 +210,9 @@ func (se *session) flush() (over bool, failure error) {
 	se.answers, se.sent = answers{se.sent.acks[:0], se.sent.releases[:0], se.sent.renewals[:0], se.sent.deferrals[:0], nil}, out
 	window, failure := s.window(), se.failure
 	over = se.over || failure != nil || se.closing && !se.busy(func(driver.Source) bool { return true })
-	se.over = over
+	if se.over = over; over {
+		se.setDegraded(nil)
+	}
 	var withdrawn []chan struct{}
 	for source, settled := range se.withdrawals {
 		if over || !se.busy(func(other driver.Source) bool { return other == source }) {

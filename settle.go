@@ -108,7 +108,7 @@ func (s *subscription) bury(l *lease, reason error, delay time.Duration) {
 		s.ack(l)
 		return
 	}
-	out := &driver.Outgoing{Message: l.Message, To: s.intake.DeadLetters}
+	out := &driver.Outgoing{Message: l.Message, To: s.intake.DeadLetters, Salvage: true}
 	out.Attempts, out.DueAt = 0, dueAfter(time.Now(), delay)
 	if !isDeadLetterTopic(s.intake.Topic) {
 		out.Headers = with(out.Headers, deadLetterHeaders(s.intake.Address, l.Attempts, reason))
@@ -128,7 +128,7 @@ func (s *subscription) replace(l *lease, out *driver.Outgoing, retry func()) {
 		if l.copy == nil {
 			return // the lease has been lost meanwhile
 		}
-		if l.copy = nil; err == nil {
+		if l.copy = nil; wasStored(err) {
 			s.ack(l)
 			return
 		}

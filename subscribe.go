@@ -3,6 +3,7 @@ package mq
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -24,6 +25,7 @@ type subscribeSettings struct {
 	mode        driver.Mode
 	brake       backoff.Policy // zero without WithBackoff
 	batch       batchSettings
+	guest       bool
 
 	// internal subscriptions are the library's own, and call no hooks.
 	internal bool
@@ -118,6 +120,17 @@ func WithOrdering() SubscribeOption { return withMode(driver.Ordered) }
 // and there are no dead letters. Give broadcasts a topic that no group uses.
 func WithBroadcast() SubscribeOption { return withMode(driver.Private) }
 
+// AsGuest is for tools, which must not decide anything for the application. The
+// subscription is ordered if its group is, and leaves a new group's mode open. With
+// [WithBroadcast] it only watches: a topic with no group still keeps its messages
+// for the first, and where the broker cannot do that, Subscribe is [ErrUnsupported].
+func AsGuest() SubscribeOption {
+	return func(s *subscribeSettings) error {
+		s.guest = true
+		return nil
+	}
+}
+
 func withMode(mode driver.Mode) SubscribeOption {
 	return func(s *subscribeSettings) error {
 		earlier := s.mode
@@ -173,6 +186,10 @@ func (c *Client) subscribeAt(ctx context.Context, at stage, queue driver.Address
 		return nil, ErrClosed
 	}
 	s, err := c.subscribe(ctx, queue, group, h, settings)
+	if errors.Is(err, ErrInvalid) && settings.guest && settings.mode == driver.Shared && c.caps.Ordering {
+		settings.mode = driver.Ordered // the group's own
+		s, err = c.subscribe(ctx, queue, group, h, settings)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -201,7 +218,7 @@ func withinWindow(caps driver.Capabilities, n int) int {
 
 // intake is what the driver is asked for.
 func (s *subscribeSettings) intake(queue driver.Address) driver.Intake {
-	intake := driver.Intake{Address: queue, Mode: s.mode, Window: max(s.maxInFlight, 1), Tags: s.tags}
+	intake := driver.Intake{Address: queue, Mode: s.mode, Guest: s.guest, Window: max(s.maxInFlight, 1), Tags: s.tags}
 	if s.mode != driver.Private {
 		intake.DeadLetters = deadLettersOf(queue)
 	}

@@ -47,6 +47,7 @@ type subscription struct {
 	flow
 	progress     map[string]progress
 	culpritFound bool
+	told         chan struct{} // closed when the hooks have heard the latest news
 	stopping     bool
 	err          error
 }
@@ -135,6 +136,16 @@ func (s *subscription) supervise() {
 	s.err = cmp.Or(s.err, closeErr)
 	s.mu.Unlock()
 	close(s.done)
+}
+
+// receiver returns the driver's, or nil between sessions.
+func (s *subscription) receiver() driver.Receiver {
+	s.mu.Lock()
+	se := s.session
+	s.mu.Unlock()
+	se.calls.Lock()
+	defer se.calls.Unlock()
+	return se.receiver
 }
 
 func (s *subscription) hasAttempts() bool {

@@ -40,6 +40,10 @@ type Conn interface {
 	// them after it returns.
 	//
 	// A topic with no group keeps its messages for the first group to come.
+	//
+	// With [Capabilities.Ordering], undelayed messages of one address and Key are
+	// stored in the order of the batch, and none is stored ahead of an earlier one
+	// that mq will resend. No two calls under way share such a key.
 	Publish(ctx context.Context, batch []*Outgoing)
 
 	// Declare creates a group if it is missing, leaving its [Mode] open. The
@@ -47,9 +51,9 @@ type Conn interface {
 	Declare(ctx context.Context, group Address) error
 
 	// Receive declares the group and joins it, or makes a private queue. The
-	// first Receive fixes a group's Mode, and one with another Mode fails with
-	// [ErrInvalid]. ctx bounds this call alone. Deliveries may start before it
-	// returns.
+	// first Receive but for a Guest's fixes a group's Mode, and one with another
+	// Mode fails with [ErrInvalid]. ctx bounds this call alone. Deliveries may
+	// start before it returns.
 	Receive(ctx context.Context, intake Intake, inbox Inbox) (Receiver, error)
 
 	// Close drops every socket without waiting for the broker, interrupts the
@@ -119,7 +123,8 @@ const (
 
 	// Private is a queue for one receiver, which gets what is published to the
 	// topic while it lives and disappears when it closes or dies. It is not a
-	// group: the address's Group is only a label.
+	// group: the address's Group is only a label. What a topic keeps for its first
+	// group stays kept, or else Receive fails with [ErrUnsupported] and the remedy.
 	Private
 )
 
@@ -127,6 +132,12 @@ const (
 type Intake struct {
 	Address
 	Mode Mode
+
+	// Guest says that the receiver is a tool's, and must not change what the
+	// application gets. It leaves an open Mode open. If it is Private, a topic with
+	// no group still keeps what is published, or else Receive fails with
+	// [ErrUnsupported] and the remedy.
+	Guest bool
 
 	// Window is the first value of [Receiver.SetWindow], at least 1.
 	Window int
@@ -182,6 +193,10 @@ type Inbox interface {
 	// while the Receiver goes on. The driver restores such a source by itself,
 	// with [Config.Reconnect].
 	Lost(source Source)
+
+	// Degraded says that some of the group's messages are out of the Receiver's
+	// reach, as on one broker of several, and why. nil says that all are back.
+	Degraded(cause error)
 
 	// Fail says that the whole Receiver is broken. mq forgets its deliveries,
 	// closes it, and calls Receive again with backoff.

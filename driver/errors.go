@@ -1,6 +1,9 @@
 package driver
 
-import "errors"
+import (
+	"errors"
+	"fmt"
+)
 
 // The errors that a driver wraps to say what became of a call. Package mq has
 // the same values under the same names.
@@ -15,6 +18,10 @@ var (
 	ErrRejected = errors.New("mq: rejected by the broker")
 	// ErrUnconfirmed means that the message may or may not have been stored.
 	ErrUnconfirmed = errors.New("mq: unconfirmed")
+	// ErrUnreplicated is the [ErrUnconfirmed] of a message that consumers will get,
+	// but that the broker could not make as durable as it is set to. Sending it
+	// again would only multiply it, so mq does not, and counts a copy as made.
+	ErrUnreplicated = fmt.Errorf("%w: stored, but not yet replicated or flushed", ErrUnconfirmed)
 	// ErrUnavailable means that nothing was stored, and a later try may succeed.
 	ErrUnavailable = errors.New("mq: broker unavailable")
 	// ErrDenied means that the broker refused the credentials, or that they lack a permission.

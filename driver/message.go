@@ -66,9 +66,15 @@ type Outgoing struct {
 	// must refuse the message.
 	OwnID bool
 
+	// Salvage marks a copy that matters more than its metadata, such as a dead
+	// letter. If it is too large as it is, the driver stores it as a plain client
+	// would, with none of mq's fields and headers that do not fit.
+	Salvage bool
+
 	// Err is nil on entry, and left so only if the broker confirmed the message.
-	// mq resends after [ErrUnconfirmed] and [ErrUnavailable]. Any other error is
-	// final and, but for [ErrRejected], means that nothing was stored.
+	// mq resends after [ErrUnavailable], and after [ErrUnconfirmed] unless that is
+	// [ErrUnreplicated]. Any other error is final and, but for [ErrRejected], means
+	// that nothing was stored.
 	Err error
 }
 
@@ -90,7 +96,9 @@ type Delivery struct {
 	Receipt Receipt
 
 	// Redeliveries is how often the broker has delivered this same copy before,
-	// or 0 if it keeps no count.
+	// or 0 if it keeps no count. mq takes a high count for a message that kills its
+	// process. It restarts a Shared message's count with a copy, but cannot restart
+	// an Ordered one's, so there a clean Close or a Rewind must not raise it.
 	Redeliveries int
 
 	// Unreadable is set when a newer release stored the message in a format

@@ -26,6 +26,15 @@ type Reconnector interface {
 	Connected() bool
 }
 
+// EndReporter is a [Receiver] that can tell where its group's backlog ends. A scan
+// then ends there, and need not judge by silence and counts.
+type EndReporter interface {
+	// ReachedEnd reports whether every message that the group had when Receive was
+	// called has been delivered to this receiver, or finished. It may be called
+	// beside the Receiver's other methods.
+	ReachedEnd(ctx context.Context) (bool, error)
+}
+
 // Rewinder is an [Ordered] [Receiver] whose broker has a [Capabilities.MaxHold].
 // Without it, mq gets new leases by closing the receiver, and another member may
 // take over in the middle of a retry's delay.
@@ -103,7 +112,8 @@ type Provisioner interface {
 	// Plan lists all that the broker must have for usage, and changes nothing.
 	Plan(ctx context.Context, usage Usage) ([]Resource, error)
 
-	// Provision creates whatever of the Plan is missing.
+	// Provision creates whatever of the Plan is missing. It fixes the Mode of an
+	// [Ordered] group, and leaves any other's open.
 	Provision(ctx context.Context, usage Usage) error
 }
 

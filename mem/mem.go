@@ -98,7 +98,10 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	}
 	m := &member{conn: c, topic: t, queue: q, inbox: inbox, window: intake.Window, lent: map[uint64]entry{}}
 	c.members[m] = struct{}{}
-	q.joined, q.mode, q.members = true, intake.Mode, append(q.members, m)
+	if q.joined = q.joined || !intake.Guest; q.joined || len(q.members) == 0 {
+		q.mode = intake.Mode
+	}
+	q.members = append(q.members, m)
 	q.dispatch()
 	return m, nil
 }

@@ -47,7 +47,9 @@ func (*bareMember) Withdraw(driver.Source) <-chan struct{} {
 }
 
 func (*bareMember) Lost(driver.Source) {}
-func (*bareMember) Fail(error)         {}
+
+func (*bareMember) Degraded(error) {}
+func (*bareMember) Fail(error)     {}
 
 // Messages are acknowledged last to first, around some that never are.
 func finishedMessagesStayFinished(t *trial) {

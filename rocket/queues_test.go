@@ -155,6 +155,7 @@ func (in *inbox) Deliver(batch []driver.Delivery) {
 }
 
 func (*inbox) Withdraw(driver.Source) <-chan struct{} { return make(chan struct{}) }
+func (*inbox) Degraded(error)                         {}
 func (*inbox) Lost(driver.Source)                     {}
 func (*inbox) Fail(error)                             {}
 
