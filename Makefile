@@ -9,10 +9,14 @@ FUZZTIME ?= 10m
 MODULES := . $(filter-out tools/,$(dir $(wildcard */go.mod)))
 LINTER := .bin/golangci-lint
 
-.PHONY: bench bench-report test test-packages lint soak fuzz
+.PHONY: bench bench-report test test-slow test-packages lint soak fuzz
 
 test:
 	MQ_TEST_REQUIRE=1 scripts/brokers run $(SERVERS) -- $(MAKE) --no-print-directory test-packages
+
+# The tests that wait out the brokers' stock timing.
+test-slow:
+	MQ_TEST_SLOW=1 $(MAKE) --no-print-directory test TESTFLAGS='-run ^TestSlow $(TESTFLAGS)'
 
 # Most packages mostly wait. The adapters start servers of their own, so they take turns at the processor.
 ADAPTERS := %/nsq %/rabbit %/rocket
