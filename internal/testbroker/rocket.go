@@ -53,6 +53,9 @@ type BrokerOptions struct {
 	// BehindProxy makes the broker advertise [FaultIP]. Clients reach it only
 	// through a proxy of yours, from [RocketBroker.Advertised] to its Addr.
 	BehindProxy bool
+	// Replica gives the broker a [RocketBroker.Replica]. To have sends wait for it,
+	// put brokerRole=SYNC_MASTER in Properties.
+	Replica bool
 }
 
 // RocketCluster is a set of name servers and the brokers registered with them.
@@ -71,6 +74,9 @@ type RocketBroker struct {
 	*Node
 	Name       string // b0, b1 and so on
 	Advertised string // the address that name servers give to clients
+	// Replica is nil unless it was asked for. It copies messages at once, and
+	// topics, groups and offsets every few seconds.
+	Replica *Node
 }
 
 // StartRocket starts a private RocketMQ.
@@ -81,6 +87,23 @@ func StartRocket(t T, o RocketOptions) *RocketCluster {
 	check(t, err)
 	startAll(t, c.nodes()...)
 	return c
+}
+
+// AddBroker starts one more broker in a running cluster. It has no topics until
+// someone creates them, as [RocketBroker.CreateTopic] does.
+func (c *RocketCluster) AddBroker(t T, o BrokerOptions) *RocketBroker {
+	t.Helper()
+	check(t, c.addBroker(t.Context(), private(t), o))
+	b := c.Brokers[len(c.Brokers)-1]
+	startAll(t, b.nodes()...)
+	return b
+}
+
+func (b *RocketBroker) nodes() []*Node {
+	if b.Replica == nil {
+		return []*Node{b.Node}
+	}
+	return []*Node{b.Node, b.Replica}
 }
 
 func newRocket(ctx context.Context, place placer, o RocketOptions) (*RocketCluster, error) {
@@ -106,7 +129,7 @@ func newRocket(ctx context.Context, place placer, o RocketOptions) (*RocketClust
 func (c *RocketCluster) nodes() []*Node {
 	nodes := slices.Clone(c.NameServers)
 	for _, b := range c.Brokers {
-		nodes = append(nodes, b.Node)
+		nodes = append(nodes, b.nodes()...)
 	}
 	return nodes
 }
@@ -124,7 +147,7 @@ func (c *RocketCluster) addNameServer(ctx context.Context, place placer) error {
 	if err != nil {
 		return err
 	}
-	node, err := c.newServer(ctx, s, c.options.Version, "namesrv", "-Xmx128m", nil)
+	node, err := c.newServer(ctx, s, c.options.Version, "namesrv", nil, "-Xmx128m")
 	c.NameServers = append(c.NameServers, node)
 	return err
 }
@@ -134,29 +157,39 @@ func (c *RocketCluster) addBroker(ctx context.Context, place placer, o BrokerOpt
 	if isRocket4(version) && o.ACL {
 		return fmt.Errorf("BrokerOptions.ACL needs RocketMQ 5, not %s", version)
 	}
+	b := &RocketBroker{Name: fmt.Sprint("b", len(c.Brokers))}
+	c.Brokers = append(c.Brokers, b)
+	var err error
+	if b.Node, b.Advertised, err = c.newBroker(ctx, place, b.Name, version, o); err == nil && o.Replica {
+		o.Properties = append(slices.Clone(o.Properties), "brokerId=1", "brokerRole=SLAVE")
+		b.Replica, _, err = c.newBroker(ctx, place, b.Name, version, o)
+	}
+	return err
+}
+
+// newBroker describes a master or a replica.
+func (c *RocketCluster) newBroker(ctx context.Context, place placer, name, version string, o BrokerOptions) (node *Node, advertised string, err error) {
 	s, err := place("broker")
 	if err == nil && o.PlainACL != "" {
 		err = s.write("conf/plain_acl.yml", o.PlainACL)
 	}
 	if err != nil {
-		return err
+		return nil, "", err
 	}
 	ip := loopback
 	if o.BehindProxy {
 		ip = FaultIP
 	}
-	b := &RocketBroker{Name: fmt.Sprint("b", len(c.Brokers)), Advertised: net.JoinHostPort(ip, s.port(0))}
 	properties := slices.Concat([]string{
 		configFile("rocketmq.properties"),
-		"brokerName=" + b.Name,
+		"brokerName=" + name,
 		"namesrvAddr=" + c.nameServerList(";"),
 		"brokerIP1=" + ip,
 		"brokerIP2=" + loopback,
 		"storePathRootDir=" + s.path("store"),
 	}, o.properties())
-	b.Node, err = c.newServer(ctx, s, version, "broker", "-Xmx1g", properties)
-	c.Brokers = append(c.Brokers, b)
-	return err
+	node, err = c.newServer(ctx, s, version, "broker", properties, "-Xmx1g", fmt.Sprint("-Dtestbroker.replicated=", o.Replica))
+	return node, net.JoinHostPort(ip, s.port(0)), err
 }
 
 func (o BrokerOptions) properties() []string {
@@ -183,12 +216,12 @@ func (o BrokerOptions) properties() []string {
 }
 
 // newServer describes a name server or a broker; role is RocketMQ's word for it.
-func (c *RocketCluster) newServer(ctx context.Context, s site, version, role, heap string, properties []string) (*Node, error) {
+func (c *RocketCluster) newServer(ctx context.Context, s site, version, role string, properties []string, jvmArgs ...string) (*Node, error) {
 	r, err := installRocket(ctx, version)
 	if err != nil {
 		return nil, err
 	}
-	argv := []string{r.program("java"), heap, "-cp", r.classPath}
+	argv := append([]string{r.program("java"), "-cp", r.classPath}, jvmArgs...)
 	if !c.options.FullSpeed {
 		archive, err := r.classArchive(ctx)
 		if err != nil {

@@ -91,7 +91,7 @@ func (r rocketInstall) buildLauncher(ctx context.Context, jars string) (jar stri
 		s := site{dir: dir}
 		// RocketMQ 4 does not look for this service.
 		const service = "classes/META-INF/service/org.apache.rocketmq.store.ha.HAService"
-		if err := errors.Join(s.write(file, configFile(file)), s.write(service, "Rocket5$NoReplication")); err != nil {
+		if err := errors.Join(s.write(file, configFile(file)), s.write(service, "Rocket5$LocalReplication")); err != nil {
 			return err
 		}
 		if err := r.run(ctx, dir, "javac", "-proc:none", "-cp", jars, "-d", "classes", file); err != nil {

@@ -1,4 +1,6 @@
 import java.io.IOException;
+import java.lang.reflect.Field;
+import java.net.InetSocketAddress;
 import java.net.Socket;
 import java.util.concurrent.locks.LockSupport;
 import org.apache.rocketmq.broker.BrokerController;
@@ -62,12 +64,26 @@ public class Rocket5 {
         waker.start();
     }
 
-    /** Replaces the replication service, which would listen on every interface. */
-    public static class NoReplication extends DefaultHAService {
-        @Override
-        public void start() {}
+    /** Keeps replication on loopback, and off unless it is asked for. It would listen on every interface. */
+    public static class LocalReplication extends DefaultHAService {
+        private final boolean wanted = Boolean.getBoolean("testbroker.replicated");
 
         @Override
-        public void shutdown() {}
+        public void start() throws Exception {
+            if (wanted) {
+                Field address = AcceptSocketService.class.getDeclaredField("socketAddressListen");
+                address.setAccessible(true);
+                int port = defaultMessageStore.getMessageStoreConfig().getHaListenPort();
+                address.set(acceptSocketService, new InetSocketAddress("127.0.0.1", port));
+                super.start();
+            }
+        }
+
+        @Override
+        public void shutdown() {
+            if (wanted) {
+                super.shutdown();
+            }
+        }
     }
 }
