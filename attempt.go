@@ -32,6 +32,7 @@ type attempt struct {
 	manual   atomic.Bool
 
 	// The rest is guarded by the subscription's mutex.
+	listed   bool // it is only shown, and takes no answer
 	returned bool
 	overdue  bool // the message was taken from the handler
 	holding  bool // between HoldFinish and its release
@@ -61,6 +62,7 @@ var (
 
 var (
 	errTimedOut = fmt.Errorf("the handler ran past its timeout: %w", context.DeadlineExceeded)
+	errListed   = fmt.Errorf("%w: a listed message is only a copy; use Redrive, or subscribe to its DeadLetterTopic", ErrLeaseLost)
 	errExited   = errors.New("the handler's goroutine exited")
 )
 
@@ -100,6 +102,8 @@ func (a *attempt) overrule(reason error) {
 // stale returns the error that a response would get, if any.
 func (a *attempt) stale() error {
 	switch {
+	case a.listed:
+		return errListed
 	case a.overdue:
 		return ErrLeaseLost
 	case a.response != nil:
@@ -111,9 +115,11 @@ func (a *attempt) stale() error {
 // answer settles the message, unless that has been done. overdue says that the
 // answer is not the handler's.
 func (a *attempt) answer(given Response, brake, overdue bool) error {
-	s, outcome := a.sub, given
+	s, outcome, reason := a.sub, given, ""
 	if a.session != nil && given.Action != ActionFinish {
-		outcome = s.decide(given, a.number)
+		if outcome = s.decide(given, a.number); outcome.Action == ActionReject {
+			reason = errorText(outcome.Err) // the user's code, so not under the mutex
+		}
 	}
 
 	s.mu.Lock()
@@ -131,7 +137,7 @@ func (a *attempt) answer(given Response, brake, overdue bool) error {
 	if overdue && errors.Is(given.Err, ErrLeaseLost) {
 		a.endContext(ErrLeaseLost)
 	}
-	s.settle(a.detach(), outcome)
+	s.settle(a.detach(), outcome, reason)
 	if brake { // only now, or the message would be handed back with the unstarted ones
 		s.brakeFor(given.Action)
 	}
@@ -156,6 +162,7 @@ func (a *attempt) detach() *lease {
 	l := a.lease
 	a.lease, l.attempt = nil, nil
 	a.sub.started--
+	a.sub.clear(l)
 	return l
 }
 

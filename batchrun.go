@@ -19,7 +19,7 @@ const stragglerWait = 100 * time.Millisecond
 // up no handler timeout, and a pause or a shutdown hands them back.
 func (s *subscription) batchIsDue() bool {
 	first := s.ready.Front()
-	if first == nil || s.owed.Len() > 0 || s.ready.Len() >= min(s.batch.size, s.limit()) {
+	if first == nil || s.turn != nil || s.owed.Len() > 0 || s.ready.Len() >= min(s.batch.size, s.limit()) {
 		return true
 	}
 	left := s.batch.wait - time.Since(first.received)
@@ -39,14 +39,14 @@ func (s *subscription) runBatch() {
 	g := &gathering{arrived: make(chan *seat), left: make(chan struct{}), over: make(chan struct{})}
 	var attempts []*attempt
 	for l := s.startable(); l != nil && len(attempts) < s.batch.size; l = s.startable() {
-		lastChance := l.Attempts > 0 && s.maxAttempts > 0 && l.Attempts+1 >= s.maxAttempts
-		if lastChance && len(attempts) > 0 {
+		alone := l.hasTurn || l.Attempts > 0 && s.maxAttempts > 0 && l.Attempts+1 >= s.maxAttempts
+		if alone && len(attempts) > 0 {
 			break
 		}
 		a := s.start(l)
 		a.berth = &berth{g, len(attempts)}
 		attempts = append(attempts, a)
-		if lastChance {
+		if alone {
 			break
 		}
 	}

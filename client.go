@@ -28,6 +28,7 @@ type Client struct {
 	settings  *settings
 	publisher *publisher
 	replies   replyInboxes
+	suspects  suspects
 	closed    chan struct{}
 
 	mu      sync.Mutex

@@ -11,6 +11,7 @@ import (
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/bufpool"
 	"github.com/mq/mq/internal/list"
+	"github.com/mq/mq/internal/origin"
 )
 
 // Confirmation is the result of a [Client.PublishAsync], which may be yet to come.
@@ -18,6 +19,7 @@ type Confirmation struct {
 	publisher *publisher
 	id        string
 	size      int
+	chain     *origin.Chain
 	async     bool // its failure is for Flush to report, unless collected
 
 	// The rest is guarded by the publisher's mutex, but for out while sending.
@@ -25,6 +27,8 @@ type Confirmation struct {
 	body     *bufpool.Copy
 	pending  list.Node[Confirmation]
 	queued   list.Node[Confirmation]
+	inKey    list.Node[Confirmation]
+	keyQueue *keyQueue // set where its order matters
 	sequence uint64
 	deadline time.Time // zero if a caller's context stands for it
 	sending  bool
@@ -154,7 +158,9 @@ func (c *Confirmation) OnDone(f func(err error)) {
 
 // resolve fixes the result. The publisher's mutex is held.
 func (c *Confirmation) resolve(err error) {
-	c.resolved, c.err = true, err
+	if c.resolved, c.err = true, err; !wasStored(err) {
+		c.chain.Break()
+	}
 	if err != nil && c.async && !c.collected {
 		c.publisher.failures.add(c)
 	}

@@ -67,11 +67,11 @@ func errorText(err error) string {
 	return text
 }
 
-func deadLetterHeaders(from driver.Address, attempts int, reason error) map[string]string {
+func deadLetterHeaders(from driver.Address, attempts int, reason string) map[string]string {
 	return map[string]string{
 		headerDeadTopic:    from.Topic,
 		headerDeadGroup:    from.Group,
-		headerDeadError:    errorText(reason),
+		headerDeadError:    reason,
 		headerDeadAttempts: strconv.Itoa(attempts),
 		headerDeadAt:       formatTime(time.Now()),
 	}

@@ -38,7 +38,7 @@ func (d *Delivery) state() *attempt {
 }
 
 // Finish removes the message from the group (FIN). Called while the handler runs,
-// it returns once the FIN is sent, so a handler that wants at-most-once calls it first.
+// it returns once the FIN is sent. No broker confirms one, so a fault can still repeat the message.
 func (d *Delivery) Finish() error {
 	a := d.state()
 	if held, err := a.respondByHand(Response{Action: ActionFinish}, true); held || err != nil {

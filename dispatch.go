@@ -60,16 +60,19 @@ func (s *subscription) advance(ln *lane) {
 	case ln.busy:
 	case first == nil:
 		delete(s.lanes, ln.key)
-	case first.unstarted() && first.hold == nil && !first.inQueue.Linked():
+	case first.unstarted() && first.hold == nil && !first.hasTurn && !first.inQueue.Linked():
 		s.makeReady(first)
 		s.rouse()
 	}
 }
 
 func (s *subscription) makeReady(l *lease) {
-	if l.owed {
+	switch {
+	case l.suspect:
+		s.awaitTurn(l)
+	case l.owed:
 		s.owed.Push(&l.inQueue, l)
-	} else {
+	default:
 		s.ready.Push(&l.inQueue, l)
 	}
 }
@@ -83,8 +86,11 @@ func (s *subscription) owe(l *lease) {
 // startable returns the next message that may start now, or nil.
 func (s *subscription) startable() *lease {
 	switch {
+	case s.turn != nil:
+		return s.turn
 	case s.owed.Len() > 0 && s.started < s.maxInFlight:
 		return s.owed.Front()
+	case s.quarantineTimer != nil:
 	case s.ready.Len() > 0 && s.started < s.limit():
 		return s.ready.Front()
 	}
@@ -183,7 +189,9 @@ func (s *subscription) start(l *lease) *attempt {
 		attempt:    a,
 	}
 	l.inQueue.Unlink()
-	l.attempt, l.tried = a, true
+	if l.attempt, l.tried = a, true; l.hasTurn {
+		s.turn = nil
+	}
 	s.attempts.Push(&a.node, a)
 	s.started++
 	if l.lane != nil {

@@ -13,12 +13,11 @@ import (
 type State int
 
 const (
-	// StateRunning means connected and taking messages. It is the one that a
-	// readiness probe wants.
+	// StateRunning means connected and taking messages.
 	StateRunning State = iota
 	// StatePaused follows [Subscription.Pause].
 	StatePaused
-	// StateBackingOff means slowed down by [WithBackoff].
+	// StateBackingOff means that [WithBackoff] is waiting, or trying one message at a time.
 	StateBackingOff
 	// StateReconnecting means that the connection is lost.
 	StateReconnecting
@@ -62,7 +61,7 @@ func (s *subscription) State() State {
 		return StateReconnecting
 	case s.paused:
 		return StatePaused
-	case s.brakeLevel > 0:
+	case s.brakeTimer != nil, s.brakeLevel > 0 && s.started+s.ready.Len() > 0:
 		return StateBackingOff
 	case s.session.degraded != nil:
 		return StateDegraded
@@ -123,7 +122,7 @@ func (s *subscription) window() int {
 }
 
 // hasExtraRoom keeps memory flat however many messages are held. A scan has no
-// choice but to hold all that it passes over, and keeps no bodies.
+// choice but to hold all that it passes over.
 func (s *subscription) hasExtraRoom() bool {
 	const most, mostBytes = 4096, 8 << 20
 	return s.verbatim || s.extra < max(most, s.maxInFlight) && s.extraBytes < mostBytes

@@ -1,24 +1,11 @@
 package mq
 
 import (
-	"fmt"
-	"math/rand/v2"
 	"slices"
 	"time"
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/backoff"
-)
-
-// Where a broker counts redeliveries, these counts mark a message's fate.
-const (
-	// From here on, waiting and handing back go by copy, which restarts the
-	// count, so that only crashes take it further.
-	redeliveriesToCopy = 10
-	// A crash charges every message that the process held. From here on they start
-	// in random order, so that the innocent get ahead of the one that kills.
-	redeliveriesToShuffle = 20
-	redeliveriesToReject  = 100
 )
 
 // setbackDelay spaces out the tries on a message that cannot be copied or read.
@@ -37,30 +24,26 @@ func (s *subscription) admit(l *lease, now time.Time) {
 		s.ack(l)
 	case s.recall(l):
 		s.joinLane(l)
-		s.retryInPlace(l, l.DueAt)
+		s.resume(l)
 	case l.DueAt.After(now):
 		s.postpone(l, now)
-	case l.Redeliveries < redeliveriesToShuffle || s.mode == driver.Private || isDeadLetterTopic(s.intake.Topic):
-		s.enqueue(l)
-	case l.Redeliveries >= redeliveriesToReject && !s.culpritFound:
-		// Ordered messages cannot be shuffled, so only the first is blamed. If it was
-		// innocent, the next process blames the next.
-		s.culpritFound = s.mode == driver.Ordered
-		s.rejectUnrun(l)
-	case s.mode == driver.Shared:
-		s.holdUntil(l, now.Add(rand.N(250*time.Millisecond)), false, func() { s.enqueue(l) })
 	default:
 		s.enqueue(l)
 	}
 }
 
-// rejectUnrun dead-letters a message that no handler has lived to answer.
-func (s *subscription) rejectUnrun(l *lease) {
-	r := Response{Action: ActionReject, Err: fmt.Errorf("delivered %d times with no answer; it may be crashing the process", l.Redeliveries)}
-	unrun := &attempt{id: l.ID, number: l.Attempts, delivery: Delivery{Topic: s.intake.Topic, Group: s.group, Attempts: l.Attempts}}
-	s.goroutines.Go(func() { s.report(unrun, r) })
-	s.joinLane(l)
-	s.bury(l, r.Err, 0)
+// resume goes on with a message that has waited here, or come back to this member.
+func (s *subscription) resume(l *lease) {
+	switch now := time.Now(); {
+	case l.rejection != "":
+		s.bury(l, l.rejection)
+	case !l.DueAt.After(now):
+		s.enqueue(l)
+	case s.retriesInPlace():
+		s.waitHere(l, l.DueAt)
+	default:
+		s.postpone(l, now)
+	}
 }
 
 // postpone deals with a message that has come before it is due: after a broker's
@@ -87,6 +70,7 @@ func (s *subscription) postpone(l *lease, now time.Time) {
 }
 
 func (s *subscription) deferTo(l *lease, until time.Time) {
+	s.remember(l)
 	s.end(l)
 	l.session.deferrals = append(l.session.deferrals, deferral{l.Receipt, until})
 }
@@ -139,7 +123,7 @@ func (se *session) windDown() {
 		switch {
 		case owed && l.hold == nil && (l.lane == nil || l.lane.leases.Front().Receipt.Source == source):
 			s.owe(l)
-		case owed && l.hold != nil && !l.tried && l.setbacks == 0 && l.Unreadable == nil:
+		case owed && l.hold != nil && !l.tried && !l.suspect && l.setbacks == 0 && l.Unreadable == nil:
 			s.copyBack(l) // it is merely early, and order does not cover delayed messages
 		default:
 			stuck[source] = true
@@ -152,6 +136,6 @@ func (se *session) windDown() {
 
 // logAside logs an error about l without holding up the caller, who has the mutex.
 func (s *subscription) logAside(what string, l *lease, err error) {
-	id := l.ID
-	s.goroutines.Go(func() { s.log.Error(what, "id", id, "error", err) })
+	id, attempts := l.ID, l.Attempts
+	s.goroutines.Go(func() { s.log.Error(what, "id", id, "attempts", attempts, "error", err) })
 }

@@ -25,9 +25,12 @@ type lease struct {
 	lane                       *lane
 	owed                       bool // it must run although its source is leaving
 	tried                      bool // it has had an attempt here
-	waited                     bool // it has been held
-	suspect                    bool // it has been redelivered often
-	setbacks                   int  // failures to copy or to read it
+	bodyDropped                bool
+	waited                     bool   // it has been held
+	suspect                    bool   // it has been redelivered often
+	isolated, hasTurn          bool   // as a suspect, it awaits its turn or has it
+	setbacks                   int    // failures to copy it
+	rejection                  string // why it is to be dead-lettered
 
 	// At most one of these is set. With none, the message waits for a worker.
 	attempt *attempt
@@ -48,7 +51,9 @@ var spareLeases = sync.Pool{New: func() any { return new(lease) }}
 func newLease(se *session, d *driver.Delivery, now time.Time) *lease {
 	l, _ := spareLeases.Get().(*lease)
 	l.Delivery, l.session, l.received = *d, se, now
-	l.suspect = l.Redeliveries >= redeliveriesToShuffle
+	if s := se.sub; l.Redeliveries >= redeliveriesToSuspect {
+		l.suspect = s.mode != driver.Private && !s.verbatim && !isDeadLetterTopic(s.intake.Topic)
+	}
 	if l.ID == "" {
 		l.ID = NewID()
 	}
@@ -81,7 +86,7 @@ func (l *lease) dropBody() {
 	if l.backup != nil {
 		l.backup.Free()
 	}
-	l.backup, l.Body = nil, nil
+	l.backup, l.Body, l.bodyDropped = nil, nil, true
 }
 
 func (l *lease) unstarted() bool { return l.attempt == nil && l.copy == nil }
@@ -89,7 +94,7 @@ func (l *lease) unstarted() bool { return l.attempt == nil && l.copy == nil }
 // holdUntil calls then, with the mutex held, unless l ends first. A zero time is never.
 func (s *subscription) holdUntil(l *lease, until time.Time, extra bool, then func()) {
 	l.waited = true
-	h := &hold{extra: extra && s.hasExtraRoom()}
+	h := &hold{extra: extra && (l.bodyDropped || s.hasExtraRoom())}
 	if l.hold = h; h.extra {
 		s.widen(1, len(l.Body))
 	}
@@ -127,6 +132,7 @@ func (s *subscription) end(l *lease) {
 	s.unhold(l)
 	l.inSession.Unlink()
 	l.inQueue.Unlink()
+	s.clear(l)
 	l.dropBody()
 	l.copy = nil
 	if l.lane != nil {
@@ -204,12 +210,24 @@ func (s *subscription) tend(se *session) {
 	}
 	s.mu.Unlock()
 
-	for _, a := range overdue {
-		a.overrule(errOutOfTime)
+	if len(overdue) == 0 {
+		se.expire(now)
+		return
 	}
+	s.goroutines.Go(func() { // an answer runs the user's retry delay and hooks
+		var answers sync.WaitGroup
+		for _, a := range overdue {
+			answers.Go(func() { a.overrule(errOutOfTime) })
+		}
+		answers.Wait()
+		se.expire(now)
+	})
+}
 
-	s.mu.Lock()
-	defer s.mu.Unlock()
+// expire gives up the leases of an ordered session that could not renew them in time.
+func (se *session) expire(now time.Time) {
+	se.sub.mu.Lock()
+	defer se.sub.mu.Unlock()
 	if !se.renewBy.IsZero() && !now.Before(se.renewBy) {
 		se.lose(func(*lease) bool { return true })
 	}

@@ -95,8 +95,9 @@ type TxProducer interface {
 	Prepare(ctx context.Context, topic string, msg Message) (Tx, error)
 
 	// Send prepares a message, runs local with its ID, and commits if that returns
-	// nil. An error from local leaves the decision to the checker, since a database
-	// commit that reported failure may have happened; [Permanent] rolls back at once.
+	// nil. local records [TxToken] for the checker. An error from local leaves the
+	// decision to the checker, since a database commit that reported failure may
+	// have happened; [Permanent] rolls back at once.
 	//
 	// Once local has returned nil, Send returns nil, or [ErrTxAborted] if it knows
 	// that the checker rolled back. It never invites a repeat of committed work.
@@ -130,8 +131,28 @@ type Checker func(ctx context.Context, p *Prepared) (TxState, error)
 // Prepared is an undecided message.
 type Prepared struct {
 	Message
-	Topic      string
+	Topic string
+	// Token is what [TxToken] gave the local work.
+	Token      string
 	PreparedAt time.Time
+}
+
+type txTokenKey struct{}
+
+// TxToken returns, for the context of [TxProducer.Send]'s local work, what names that
+// one call. The work records it, and the [Checker] looks for [Prepared.Token]. It is
+// the message's ID if mq chose that; an ID of your own may be sent twice.
+func TxToken(ctx context.Context) string {
+	token, _ := ctx.Value(txTokenKey{}).(string)
+	return token
+}
+
+// TxTokenOf is [TxToken] for the result of [TxProducer.Prepare].
+func TxTokenOf(t Tx) string {
+	if x, ours := t.(*tx); ours {
+		return x.key
+	}
+	return t.ID()
 }
 
 // TxState is a [Checker]'s answer.

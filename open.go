@@ -86,7 +86,7 @@ func open(ctx context.Context, d driver.Driver, cfg driver.Config, opts []Option
 		defer cancel()
 		return dial(ctx, network, address)
 	}
-	s.OnReconnect = s.hooks.reconnected
+	s.OnReconnect = func() { go s.hooks.reconnected() }
 
 	conn, err := d.Open(ctx, s.Config)
 	if err != nil {

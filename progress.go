@@ -10,25 +10,32 @@ import (
 // progress is what this member knows of a message that it has handed back, where
 // retries wait in memory and the broker's copy knows nothing of them.
 type progress struct {
-	tried     bool
 	attempts  int
+	setbacks  int
+	rejection string
 	dueAt     time.Time
 	timestamp time.Time // tells apart messages that share an ID
+}
+
+// retriesInPlace reports whether a retry waits here, and not as a copy in the broker.
+// A dead letter that waited there could not be listed or redriven meanwhile.
+func (s *subscription) retriesInPlace() bool {
+	return s.mode != driver.Shared || isDeadLetterTopic(s.intake.Topic)
 }
 
 // remember keeps the progress of l, in case it comes back to this member.
 func (s *subscription) remember(l *lease) {
 	const plenty = 10_000
-	if s.mode == driver.Shared || !l.tried && !l.suspect {
+	if l.setbacks == 0 && (!l.tried || !s.retriesInPlace()) {
 		return
 	}
 	if s.progress == nil {
 		s.progress = map[string]progress{}
 	} else if len(s.progress)%plenty == plenty-1 { // most have gone to other members
-		now := time.Now()
-		maps.DeleteFunc(s.progress, func(_ string, p progress) bool { return p.dueAt.Before(now) })
+		longAgo := time.Now().Add(-2 * setbackDelay.Max)
+		maps.DeleteFunc(s.progress, func(_ string, p progress) bool { return p.dueAt.Before(longAgo) })
 	}
-	s.progress[l.ID] = progress{l.tried, l.Attempts, l.DueAt, l.Timestamp}
+	s.progress[l.ID] = progress{l.Attempts, l.setbacks, l.rejection, l.DueAt, l.Timestamp}
 }
 
 // recall undoes remember, and reports whether l is in the middle of its retries.
@@ -41,7 +48,10 @@ func (s *subscription) recall(l *lease) bool {
 		return false
 	}
 	delete(s.progress, l.ID)
-	l.Attempts, l.DueAt, l.tried = p.attempts, p.dueAt, p.tried
-	l.Redeliveries = 0 // this process has outlived them
-	return p.tried
+	if l.Attempts > p.attempts { // another member has taken it further
+		return false
+	}
+	l.Attempts, l.setbacks, l.rejection, l.DueAt, l.tried = p.attempts, p.setbacks, p.rejection, p.dueAt, true
+	l.Redeliveries, l.suspect = 0, false // this process has outlived them
+	return true
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/origin"
 )
 
 // Publish sends a message to every group of a topic, and returns its ID. A nil
@@ -109,10 +110,12 @@ func (c *Client) Flush(ctx context.Context) error {
 // compose gives msg its ID, passes it through the middleware and fills out.
 // report, if not nil, is to be called with the result.
 func (c *Client) compose(ctx context.Context, topic string, msg *Message, now time.Time, out *driver.Outgoing) (report func(error), err error) {
-	generated := ""
+	generated, from := "", origin.Of(ctx, msg.ID)
 	if msg.ID == "" {
-		generated = NewID()
-		msg.ID = generated
+		msg.ID, from.Generated = NewID(), true
+	}
+	if from.Generated {
+		generated = msg.ID
 	}
 	if len(c.settings.publishMiddleware) > 0 {
 		if *msg, report, err = c.settings.intercept(ctx, topic, *msg); err != nil {
@@ -123,13 +126,16 @@ func (c *Client) compose(ctx context.Context, topic string, msg *Message, now ti
 		return report, fmt.Errorf("%w: the message has no ID", ErrInvalid)
 	}
 	err = c.toWire(topic, msg, now, out)
-	out.OwnID = msg.ID != generated
+	if out.OwnID = msg.ID != generated; !from.Timestamp.IsZero() {
+		out.Timestamp = from.Timestamp
+	}
 	return report, err
 }
 
 // track returns a Confirmation for msg, which is to be admitted or refused.
 func (c *Client) track(ctx context.Context, topic string, msg *Message, now time.Time) (*Confirmation, error) {
 	confirmation := c.publisher.newConfirmation()
+	confirmation.chain = origin.Of(ctx, msg.ID).Chain
 	report, err := c.compose(ctx, topic, msg, now, &confirmation.out)
 	if err != nil {
 		confirmation.out = driver.Outgoing{Message: driver.Message{ID: msg.ID}}

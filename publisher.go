@@ -17,7 +17,7 @@ import (
 type publisher struct {
 	conn               driver.Conn
 	settings           *settings
-	local              bool
+	local, ordering    bool
 	senders            int
 	maxCount, maxBytes int
 
@@ -28,6 +28,7 @@ type publisher struct {
 	turn       chan struct{} // lines up those who wait for room
 	crowded    atomic.Bool   // the last batch was not alone
 	closed     atomic.Bool   // written under mu
+	keyCount   atomic.Int64  // len(keys)
 
 	spareWaiters sync.Pool // not global, since a channel may not leave its synctest bubble
 
@@ -35,8 +36,10 @@ type publisher struct {
 	pending      list.List[Confirmation] // from admission until the callback returns
 	queue        list.List[Confirmation] // for the next batch
 	resend       list.List[Confirmation] // waiting out the backoff
-	answered     []*Confirmation         // resolved, with a callback to run
-	count, bytes int                     // of the messages that are held in memory
+	answered     list.List[Confirmation] // resolved, with a callback to run
+	calling      bool                    // a goroutine is on its way to those
+	keys         map[orderKey]*keyQueue
+	count, bytes int // of the messages that are held in memory
 	sequence     uint64
 	waiting      int           // publishers that wait for room
 	progress     chan struct{} // closed when there is more room or less pending
@@ -50,10 +53,10 @@ type publisher struct {
 
 func startPublisher(conn driver.Conn, caps driver.Capabilities, s *settings) *publisher {
 	p := &publisher{
-		conn: conn, settings: s, local: caps.Local, senders: max(caps.Pipeline, 1),
+		conn: conn, settings: s, local: caps.Local, ordering: caps.Ordering, senders: max(caps.Pipeline, 1),
 		maxCount: s.maxUnconfirmed, maxBytes: s.maxUnconfirmedBytes,
 		wake: make(chan struct{}, 1), turn: make(chan struct{}, 1),
-		failures: &failures{},
+		failures: &failures{}, keys: map[orderKey]*keyQueue{},
 	}
 	p.life, p.end = context.WithCancel(context.Background())
 	for range p.senders {
@@ -65,7 +68,7 @@ func startPublisher(conn driver.Conn, caps driver.Capabilities, s *settings) *pu
 // publish stores out and waits for the result.
 func (p *publisher) publish(ctx context.Context, out *driver.Outgoing) error {
 	var past history
-	if p.local && ctx.Err() == nil && !p.closed.Load() {
+	if p.local && ctx.Err() == nil && !p.closed.Load() && (out.Key == "" || p.keyCount.Load() == 0) {
 		err := p.sendAlone(out)
 		if err == nil || !transient(err) {
 			return err
@@ -193,8 +196,12 @@ func (p *publisher) enqueue(c *Confirmation, deadline time.Time) {
 	p.count++
 	p.bytes += c.size
 	p.pending.Push(&c.pending, c)
-	p.queue.Push(&c.queued, c)
 	p.expireBy(deadline)
+	if p.keepsOrderOf(&c.out) {
+		p.joinKey(c)
+		return
+	}
+	p.queue.Push(&c.queued, c)
 	p.summon()
 }
 
@@ -230,13 +237,14 @@ func (p *publisher) interrupt(c *Confirmation, cause error) {
 // finish gives c its result. A call to announce is due.
 func (p *publisher) finish(c *Confirmation, err error) {
 	c.queued.Unlink()
+	c.inKey.Unlink()
 	if !c.sending {
 		p.free(c)
 	}
 	if c.callback == nil {
 		c.pending.Unlink()
 	} else {
-		p.answered = append(p.answered, c)
+		p.answered.Push(&c.queued, c)
 	}
 	c.resolve(err)
 }
@@ -246,6 +254,10 @@ func (p *publisher) free(c *Confirmation) {
 	p.bytes -= c.size
 	c.body.Free()
 	c.body, c.out.Body, c.out.Headers = nil, nil, nil
+	if c.keyQueue != nil {
+		p.advanceKey(c.keyQueue)
+		c.keyQueue = nil
+	}
 }
 
 // announce wakes the waiters, and runs callbacks where they cannot hold up a sender.
@@ -254,21 +266,33 @@ func (p *publisher) announce() {
 		close(p.progress)
 		p.progress = nil
 	}
-	answered := p.answered
-	if p.answered = nil; answered == nil {
-		return
+	if !p.calling && p.answered.Len() > 0 {
+		p.calling = true
+		go p.runCallbacks()
 	}
-	go func() {
-		for _, c := range answered {
-			c.callback(c.err)
-		}
+}
+
+// runCallbacks sends for another goroutine before each callback, in case that one
+// blocks. Quick callbacks so share a few goroutines.
+func (p *publisher) runCallbacks() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.calling = false
+	for c := p.answered.Front(); c != nil; c = p.answered.Front() {
+		c.queued.Unlink()
+		p.announce()
+		p.runCallback(c)
+	}
+}
+
+func (p *publisher) runCallback(c *Confirmation) {
+	p.mu.Unlock()
+	defer func() { // also if it ends its goroutine
 		p.mu.Lock()
-		defer p.mu.Unlock()
-		for _, c := range answered {
-			c.pending.Unlink()
-		}
+		c.pending.Unlink()
 		p.announce()
 	}()
+	c.callback(c.err)
 }
 
 // expireBy has the one expiry timer fire no later than deadline.

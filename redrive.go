@@ -57,7 +57,7 @@ func (c *Client) Redrive(ctx context.Context, topic, group string, opts ...Redri
 	}
 	sc := &scan{client: c, queue: deadLettersOf(queue), concurrency: copyConcurrency}
 	sc.visit = func(ctx context.Context, d *Delivery, stored *driver.Message) (bool, error) {
-		out := &driver.Outgoing{Message: *stored, To: queue}
+		out := &driver.Outgoing{Message: *stored, To: queue, Salvage: true}
 		if d.DeadLetter != nil {
 			out.To = driver.Address{Topic: d.DeadLetter.Topic, Group: d.DeadLetter.Group}
 		}
@@ -74,7 +74,8 @@ func (c *Client) Redrive(ctx context.Context, topic, group string, opts ...Redri
 }
 
 // DeadLetters lists a group's dead letters and leaves them where they are. Other
-// readers do not see those listed until the loop ends. An error is the last item.
+// readers do not see those listed until the loop ends, and answering one is
+// [ErrLeaseLost]. An error is the last item.
 func (c *Client) DeadLetters(ctx context.Context, topic, group string) iter.Seq2[*Delivery, error] {
 	return func(yield func(*Delivery, error) bool) {
 		queue, err := queueOf(topic, group)
@@ -89,7 +90,7 @@ func (c *Client) DeadLetters(ctx context.Context, topic, group string) iter.Seq2
 		sc := &scan{client: c, queue: deadLettersOf(queue), concurrency: 1}
 		sc.visit = func(_ context.Context, d *Delivery, _ *driver.Message) (bool, error) {
 			listed := *d
-			listed.attempt = nil // so that a response to it settles nothing
+			listed.attempt = &attempt{sub: &subscription{}, times: untimed, listed: true}
 			select {
 			case found <- &listed:
 			case <-ctx.Done():

@@ -2,6 +2,7 @@ package mq
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"slices"
@@ -39,7 +40,12 @@ type scan struct {
 	pass    string
 	started time.Time
 
+	reporting sync.Mutex // makes the calls of progress and took one at a time
+	reported  int
+
 	mu                        sync.Mutex
+	expected                  int // messages that waited at the start, or -1
+	passed                    map[identity]struct{}
 	seen, kept, taken, active int
 	lastActive                time.Time
 	err                       error
@@ -52,6 +58,7 @@ func (sc *scan) run(ctx context.Context) (int, error) {
 	if err != nil || expected == 0 {
 		return 0, err
 	}
+	sc.expected, sc.passed = expected, map[identity]struct{}{}
 
 	var members []*subscription
 	for over, disconnected := false, false; err == nil && !over; {
@@ -214,47 +221,76 @@ func (sc *scan) HandleMessage(ctx context.Context, d *Delivery) error {
 	if !ours {
 		return nil
 	}
-	// Dead letters can keep coming, and a scan that waited for their end would have none.
-	newcomer := stored.Headers[headerPass] == sc.pass || !sc.follow && parseTime(stored.Headers[headerDeadAt]).After(sc.started)
-
+	id := identify(&stored)
 	sc.mu.Lock()
-	skip := newcomer || sc.err != nil || sc.wanted != nil && !sc.wanted(&stored)
-	sc.active++
+	_, repeat := sc.passed[id] // the broker took it back, and has sent it again
+	skip := repeat || stored.Headers[headerPass] == sc.pass
+	late := !skip && sc.isLate(&stored)
+	failed := sc.err != nil
+	if !skip && !late {
+		sc.seen++
+		sc.active++
+	}
 	sc.mu.Unlock()
 
 	var taken bool
 	var err error
-	if !skip {
+	if !skip && !failed && (sc.wanted == nil || sc.wanted(&stored)) {
 		taken, err = sc.visit(ctx, d, &stored)
+	}
+	if taken {
+		sc.report(stored.ID)
 	}
 
 	sc.mu.Lock()
 	defer sc.mu.Unlock()
-	sc.active--
-	if !newcomer {
-		sc.seen++
+	if !skip && !late {
+		sc.active--
 		sc.lastActive = time.Now()
 	}
 	if sc.err == nil && ctx.Err() == nil {
 		sc.err = err
 	}
-	if !taken {
-		sc.kept++
-		return &responseError{action: actionKeep}
+	if taken {
+		sc.taken++
+		return nil
 	}
-	if sc.taken++; sc.progress != nil {
-		sc.progress(sc.taken)
+	sc.kept++
+	sc.passed[id] = struct{}{}
+	return &responseError{action: actionKeep}
+}
+
+// isLate reports whether a dead letter came after the start. Those can keep coming,
+// so the scan visits them but does not wait for their end. Its time may be by a clock
+// that is ahead, so the broker's count has the first word.
+func (sc *scan) isLate(m *driver.Message) bool {
+	beyondCount := sc.expected >= 0 && sc.seen >= sc.expected || sc.expected < 0 && time.Since(sc.started) > callTimeout
+	return beyondCount && !sc.follow && parseTime(m.Headers[headerDeadAt]).After(sc.started)
+}
+
+func (sc *scan) report(id string) {
+	sc.reporting.Lock()
+	defer sc.reporting.Unlock()
+	if sc.reported++; sc.progress != nil {
+		sc.progress(sc.reported)
 	}
 	if sc.took != nil {
-		sc.took(stored.ID)
+		sc.took(id)
 	}
-	return nil
+}
+
+// identity tells apart the messages of a queue, whose IDs may repeat, in little memory.
+type identity [16]byte
+
+func identify(m *driver.Message) identity {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %d %d", m.ID, m.Headers[headerDeadAt], m.Timestamp.UnixNano(), m.Attempts))
+	return identity(sum[:])
 }
 
 // copyTo publishes a visited message through a client, which may be another broker's.
 func (sc *scan) copyTo(ctx context.Context, to *Client, out *driver.Outgoing) (taken bool, err error) {
 	out.Headers = with(out.Headers, map[string]string{headerPass: sc.pass})
-	if size := out.Size(); size > to.caps.MaxSize {
+	if size := out.Size(); size > to.caps.MaxSize && !out.Salvage {
 		return false, to.tooLarge(size)
 	}
 	if err = to.publisher.publish(ctx, out); wasStored(err) {

@@ -148,3 +148,25 @@ func TestMoveKeepsTheOrderOfAnOrderedGroup(t *testing.T) {
 		r.same(r.after(0), ids...)
 	})
 }
+
+// A broker may deliver a kept message again, and another host's clock may be ahead.
+func TestListingIsTrueWhateverTheClocksAndRepeats(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		source := &mortal{stub: &stub{caps: driver.Capabilities{MaxSize: 1 << 20}}}
+		from, err := mq.OpenDriver(t.Context(), source, "stub://", mq.WithLogger(quiet))
+		r.ok(err)
+		defer func() { r.ok(from.Close()) }()
+		ahead := map[string]string{"mq-dead-at": time.Now().Add(time.Hour).Format(time.RFC3339Nano)}
+		first := driver.Message{ID: "1", Timestamp: time.Now()}
+		time.AfterFunc(time.Second, func() {
+			source.taken.Store(2)
+			source.deliver(first, first, driver.Message{ID: "2", Headers: ahead})
+		})
+		var listed []string
+		for d, err := range from.DeadLetters(t.Context(), "jobs", "workers") {
+			r.ok(err)
+			listed = append(listed, d.ID)
+		}
+		r.same(listed, "1", "2")
+	})
+}

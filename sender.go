@@ -1,6 +1,7 @@
 package mq
 
 import (
+	"errors"
 	"runtime"
 	"sync"
 	"time"
@@ -19,6 +20,8 @@ const (
 	// idle between large messages. It must all be written within one timeout.
 	pipelineBytes = 4 << 20
 )
+
+var errBehindFailure = errors.New("mq: not sent, since an earlier message of its key failed")
 
 // summon calls a sender to the queue. If all are busy, the queue grows until one
 // is free: that is the whole of batching, so a lone message waits for nothing.
@@ -60,13 +63,35 @@ func (p *publisher) take(batch []*Confirmation) []*Confirmation {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	size := 0
-	for c := range p.queue.All() {
+	add := func(c *Confirmation) bool {
 		if size += c.size; len(batch) == maxBatch || len(batch) > 0 && size > max(maxBatchBytes, pipelineBytes/p.senders) {
-			break
+			return false
 		}
 		c.queued.Unlink()
 		c.sending, c.out.Err = true, nil
 		batch = append(batch, c)
+		return true
+	}
+	for room := true; room && p.queue.Len() > 0; {
+		first := p.queue.Front()
+		if first.chain.Broken() {
+			p.finish(first, first.giveUp(errBehindFailure))
+			p.announce()
+			continue
+		}
+		if first.keyQueue == nil {
+			room = add(first)
+			continue
+		}
+		for c := range first.keyQueue.messages.All() {
+			if c != first && c.chain.Broken() {
+				break
+			}
+			if room = add(c); !room {
+				break
+			}
+			c.keyQueue.sending++
+		}
 	}
 	p.crowded.Store(p.count > 1)
 	p.summoned = false
@@ -81,7 +106,9 @@ func (p *publisher) record(batch []*Confirmation) {
 
 	p.mu.Lock()
 	for _, c := range batch {
-		c.sending = false
+		if c.sending = false; c.keyQueue != nil {
+			c.keyQueue.sending--
+		}
 		switch err := c.out.Err; {
 		case c.resolved:
 			p.free(c)
@@ -91,7 +118,11 @@ func (p *publisher) record(batch []*Confirmation) {
 		case transient(err):
 			c.note(err)
 			failure, tries = err, c.tries
-			p.resend.Push(&c.queued, c)
+			if c.keyQueue == nil || c.keyQueue.messages.Front() == c {
+				p.resend.Push(&c.queued, c)
+			} else {
+				p.advanceKey(c.keyQueue)
+			}
 		default:
 			c.last = nil
 			p.finish(c, c.giveUp(err))
@@ -109,11 +140,14 @@ func (p *publisher) record(batch []*Confirmation) {
 	round := p.outage
 	p.mu.Unlock()
 
+	// The logger and the hooks are the user's, and may publish.
 	if newRound && backoff.WorthLogging(round) {
-		p.settings.Logger.Warn("mq: publishing failed; reconnecting and resending", "to", p.settings.place(), "error", failure)
+		go p.settings.Logger.Warn("mq: publishing failed; reconnecting and resending", "to", p.settings.place(), "error", failure)
 	} else if recovered {
-		p.settings.Logger.Info("mq: reconnected; publishing again", "to", p.settings.place())
-		p.settings.hooks.reconnected()
+		go func() {
+			p.settings.Logger.Info("mq: reconnected; publishing again", "to", p.settings.place())
+			p.settings.hooks.reconnected()
+		}()
 	}
 }
 

@@ -53,73 +53,78 @@ func (s *subscription) report(a *attempt, r Response) {
 	switch {
 	case r.Action == ActionReject && s.mode == driver.Private:
 		s.log.Error("mq: broadcast message given up", "id", a.id, "attempts", a.number, "error", r.Err)
-	case r.Action == ActionReject:
-		s.log.Error("mq: message dead-lettered", "id", a.id, "attempts", a.number, "error", r.Err)
+	case r.Action == ActionReject && isDeadLetterTopic(s.intake.Topic):
+		s.log.Error("mq: dead letter rejected; it stays where it is", "id", a.id, "attempts", a.number, "error", r.Err)
+	case r.Action == ActionReject: // bury says what came of it
 	case r.Err != nil:
 		s.log.Warn("mq: handler failed; message requeued", "id", a.id, "attempts", a.number, "delay", r.Delay, "error", r.Err)
 	}
 	s.client.settings.hooks.responded(&a.delivery, r)
 }
 
-// settle carries out what decide returned.
-func (s *subscription) settle(l *lease, r Response) {
+// settle carries out what decide returned. reason is the text of a rejection.
+func (s *subscription) settle(l *lease, r Response, reason string) {
 	if r.Action == ActionRequeue || r.Action == ActionReject {
 		l.Attempts++
 	}
-	switch r.Action {
-	case ActionFinish:
+	switch {
+	case r.Action == ActionFinish:
 		if s.ack(l); !l.waited {
 			l.recycle()
 		}
-	case ActionReject:
-		s.bury(l, r.Err, r.Delay)
-	case actionKeep:
+	case r.Action == actionKeep:
 		l.dropBody() // there may be very many
 		s.holdUntil(l, time.Time{}, true, nil)
-	case ActionRequeue, ActionSnooze:
-		if l.DueAt = dueAfter(time.Now(), r.Delay); s.mode == driver.Shared {
-			s.copyBack(l)
-		} else {
-			s.retryInPlace(l, l.DueAt)
-		}
+	case r.Action == ActionReject && !isDeadLetterTopic(s.intake.Topic):
+		s.bury(l, reason)
+	case s.retriesInPlace():
+		l.DueAt = dueAfter(time.Now(), r.Delay)
+		s.waitHere(l, cmp.Or(l.DueAt, time.Now()))
+	default:
+		l.DueAt = dueAfter(time.Now(), r.Delay)
+		s.copyBack(l)
 	}
 }
 
-// retryInPlace runs l again at the given time, with no help from the broker.
-func (s *subscription) retryInPlace(l *lease, at time.Time) {
-	s.holdUntil(l, cmp.Or(at, time.Now()), s.mode != driver.Ordered, func() { s.enqueue(l) })
+// waitHere has l resumed at the given time, with no copy in the broker. In a shared
+// group it keeps no other message waiting, however many there are: past the room for
+// them, it gives up its body and is fetched again.
+func (s *subscription) waitHere(l *lease, until time.Time) {
+	switch {
+	case s.mode != driver.Shared || s.hasExtraRoom():
+		s.holdUntil(l, until, s.mode != driver.Ordered, func() { s.resume(l) })
+	case l.session.deferrer != nil && !s.retriesInPlace():
+		s.deferTo(l, until)
+	default:
+		l.dropBody()
+		s.holdUntil(l, until, true, func() { s.handBack(l) })
+	}
 }
 
 // copyBack returns l to its group as a new message, since no broker keeps a
-// count of attempts and a due time for us. If it cannot, l waits here instead.
+// count of attempts and a due time for us.
 func (s *subscription) copyBack(l *lease) {
-	s.replace(l, &driver.Outgoing{Message: l.Message, To: s.intake.Address}, func() {
-		if now := time.Now(); l.DueAt.After(now) {
-			s.postpone(l, now)
-		} else {
-			s.enqueue(l)
-		}
-	})
+	s.replace(l, &driver.Outgoing{Message: l.Message, To: s.intake.Address})
 }
 
-// bury moves l to the dead letters. delay is for one that is among them already.
-func (s *subscription) bury(l *lease, reason error, delay time.Duration) {
+// bury moves l to the dead letters.
+func (s *subscription) bury(l *lease, reason string) {
 	if s.mode == driver.Private {
 		s.ack(l)
 		return
 	}
+	l.rejection = cmp.Or(reason, "no reason given")
 	out := &driver.Outgoing{Message: l.Message, To: s.intake.DeadLetters, Salvage: true}
-	out.Attempts, out.DueAt = 0, dueAfter(time.Now(), delay)
-	if !isDeadLetterTopic(s.intake.Topic) {
-		out.Headers = with(out.Headers, deadLetterHeaders(s.intake.Address, l.Attempts, reason))
-	}
-	s.replace(l, out, func() { s.bury(l, reason, delay) })
+	out.Attempts, out.DueAt = 0, time.Time{}
+	out.Headers = with(out.Headers, deadLetterHeaders(s.intake.Address, l.Attempts, l.rejection))
+	s.replace(l, out)
 }
 
 // replace publishes out, and acknowledges l only once that is confirmed. After a
-// failure l stays in the broker, and retry is called when a backoff has passed.
-func (s *subscription) replace(l *lease, out *driver.Outgoing, retry func()) {
+// failure l stays in the broker, and is resumed when a backoff has passed.
+func (s *subscription) replace(l *lease, out *driver.Outgoing) {
 	s.unhold(l)
+	s.clear(l)
 	l.inQueue.Unlink()
 	to := out.To
 	l.copy = s.client.publisher.forward(out, func(err error) {
@@ -128,12 +133,15 @@ func (s *subscription) replace(l *lease, out *driver.Outgoing, retry func()) {
 		if l.copy == nil {
 			return // the lease has been lost meanwhile
 		}
-		if l.copy = nil; wasStored(err) {
-			s.ack(l)
+		if l.copy = nil; !wasStored(err) {
+			l.setbacks++
+			s.logAside("mq: message could not be copied; it stays in its group", l, fmt.Errorf("publish to %s: %w", to.Topic, err))
+			s.waitHere(l, time.Now().Add(setbackDelay.After(l.setbacks)))
 			return
 		}
-		l.setbacks++
-		s.logAside("mq: message could not be copied; it stays in the broker", l, fmt.Errorf("publish to %s: %w", to.Topic, err))
-		s.holdUntil(l, time.Now().Add(setbackDelay.After(l.setbacks)), false, retry)
+		if l.rejection != "" && !s.internal {
+			s.logAside("mq: message dead-lettered", l, errors.New(l.rejection))
+		}
+		s.ack(l)
 	})
 }

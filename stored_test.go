@@ -30,7 +30,7 @@ func TestStoredNames(t *testing.T) {
 
 func TestStoredDeadLetter(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		got := deadLetterHeaders(driver.Address{Topic: "orders", Group: "billing"}, 3, errors.New("no card"))
+		got := deadLetterHeaders(driver.Address{Topic: "orders", Group: "billing"}, 3, "no card")
 		want := map[string]string{
 			"mq-dead-topic": "orders", "mq-dead-group": "billing", "mq-dead-error": "no card",
 			"mq-dead-attempts": "3", "mq-dead-at": "2000-01-01T00:00:00Z",
@@ -71,7 +71,7 @@ func TestStoredNotices(t *testing.T) {
 
 func TestLibraryHeadersFitTheReservedRoom(t *testing.T) {
 	name := strings.Repeat("n", driver.MaxNameLength)
-	dead := deadLetterHeaders(driver.Address{Topic: name, Group: name}, 1<<62, errors.New("\xff"+strings.Repeat("é", 5000)))
+	dead := deadLetterHeaders(driver.Address{Topic: name, Group: name}, 1<<62, errorText(errors.New("\xff"+strings.Repeat("é", 5000))))
 	if text := dead[headerDeadError]; !utf8.ValidString(text) || len(text) > maxDeadLetterError {
 		t.Errorf("the error is stored as %d bytes, valid UTF-8: %v", len(text), utf8.ValidString(text))
 	}

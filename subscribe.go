@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -38,6 +40,9 @@ var defaultRetryDelay = backoff.Policy{First: time.Second, Max: 15 * time.Minute
 func newSubscribeSettings(opts []SubscribeOption) (subscribeSettings, error) {
 	s := subscribeSettings{concurrency: 16, maxAttempts: 25, retryDelay: defaultRetryDelay.After}
 	err := apply(&s, opts...)
+	if slices.Equal(s.tags, []string{"*"}) {
+		s.tags = nil
+	}
 	return s, err
 }
 
@@ -95,20 +100,34 @@ func WithHandlerTimeout(d time.Duration) SubscribeOption {
 
 // WithTags handles only the messages that have one of the tags, and finishes the
 // rest unseen. That settles them for the whole group, so its members must agree.
+//
+// A list such as "paid || refunded" or "paid,refunded" also stands for its parts, and
+// "*" alone for every tag. There are no other patterns: "order.*" is [ErrInvalid].
 func WithTags(tags ...string) SubscribeOption {
 	return func(s *subscribeSettings) error {
-		s.tags = slices.Concat(s.tags, tags)
 		for _, tag := range tags {
-			if err := checkField("tag", tag); err != nil {
-				return err
+			parts := []string{tag}
+			if strings.ContainsAny(tag, "|,") {
+				parts = strings.FieldsFunc(tag, func(c rune) bool { return c == '|' || c == ',' })
+				for i, part := range parts {
+					parts[i] = strings.TrimSpace(part)
+				}
+				s.tags = append(s.tags, tag)
 			}
+			for _, part := range parts {
+				pattern := len(part) > 1 && (strings.Contains(part, "*") || strings.HasSuffix(part, ".#"))
+				if err := cmp.Or(checkField("tag", part), require(!pattern, "WithTags takes no pattern such as "+strconv.Quote(part)+"; name each tag")); err != nil {
+					return err
+				}
+			}
+			s.tags = append(s.tags, parts...)
 		}
 		return require(len(tags) > 0, "WithTags needs a tag")
 	}
 }
 
 // WithOrdering handles the messages of each Key one at a time, in the order they
-// were confirmed, while different keys run in parallel. A failed message is retried
+// were published, while different keys run in parallel. A failed message is retried
 // in place: it holds up its key, and others once the in-flight limit fills. Order
 // does not cover delayed or transactional messages, or those with no key.
 //

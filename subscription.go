@@ -45,11 +45,11 @@ type subscription struct {
 	attempts list.List[attempt]
 	dispatcher
 	flow
-	progress     map[string]progress
-	culpritFound bool
-	told         chan struct{} // closed when the hooks have heard the latest news
-	stopping     bool
-	err          error
+	quarantine
+	progress map[string]progress
+	told     chan struct{} // closed when the hooks have heard the latest news
+	stopping bool
+	err      error
 }
 
 // subscribe starts a subscription that its caller must shut down.

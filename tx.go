@@ -2,6 +2,7 @@ package mq
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -26,9 +27,10 @@ type tx struct {
 	resent bool // the broker may have a second half
 
 	// These are guarded by the producer's mutex.
-	busy    chan struct{} // closed when the write under way ends
-	verdict TxState
-	settled bool // the verdict has been carried out
+	busy     chan struct{} // closed when the write under way ends
+	verdict  TxState
+	settled  bool  // the verdict has been carried out
+	rejected error // its commit reached some groups, so only its caller may repeat that
 }
 
 func (x *tx) ID() string { return x.id }
@@ -89,9 +91,47 @@ func (x *tx) decide(ctx context.Context, verdict TxState) error {
 	case verdict == TxCommit:
 		err = t.client.publisher.publish(ctx, &x.out)
 	}
-	if err == nil {
+	if errors.Is(err, ErrRejected) {
+		t.mu.Lock()
+		x.rejected = err
+		t.mu.Unlock()
+	}
+	if wasStored(err) {
 		// A broker that has asked about its half has passed on a copy to retire.
 		x.conclude(verdict, x.half == nil || x.resent || time.Since(x.preparedAt) >= nativeCheckFloor)
+	}
+	return err
+}
+
+// keyed returns the message with what its half needs to name the transaction.
+func (x *tx) keyed() driver.Outgoing {
+	out := x.out
+	if x.key != x.id {
+		out.Headers = with(out.Headers, map[string]string{headerTxKey: x.key})
+	}
+	return out
+}
+
+// park ends a transaction whose commit some group refused. Left to the checker, it
+// might go to another member, which would send it to the other groups again.
+func (x *tx) park(ctx context.Context, refusal error) error {
+	t := x.producer
+	t.mu.Lock()
+	if x.busy != nil || x.settled || x.half != nil {
+		t.mu.Unlock()
+		return refusal
+	}
+	x.busy = make(chan struct{})
+	t.mu.Unlock()
+	defer x.vacate()
+
+	parked := t.halfOf(new(x.keyed()))
+	reason := t.parking(&parked.Message, refusal)
+	parked.To = deadLettersOf(t.queue)
+	parked.Headers = with(parked.Headers, deadLetterHeaders(t.queue, 1, errorText(reason)))
+	err := t.client.publisher.publish(ctx, parked)
+	if wasStored(err) {
+		x.conclude(TxCommit, true)
 	}
 	return err
 }
@@ -130,13 +170,13 @@ func (x *tx) vacate() {
 
 // openTx returns this process's unsettled transaction of a key, if any, and its
 // verdict so far.
-func (t *txProducer) openTx(key string) (*tx, TxState) {
+func (t *txProducer) openTx(key string) (x *tx, verdict TxState, rejected error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if x := t.open[key]; x != nil {
-		return x, x.verdict
+		return x, x.verdict, x.rejected
 	}
-	return nil, TxUnknown
+	return nil, TxUnknown, nil
 }
 
 // learn takes in what another member's checker has decided and carried out.

@@ -1,12 +1,10 @@
 package mq
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"runtime/debug"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -53,12 +51,16 @@ func ParkedTopic(producerGroup string) string {
 
 // storeHalf puts an undecided message in the group's queue.
 func (t *txProducer) storeHalf(ctx context.Context, msg *driver.Outgoing) error {
-	half := driver.Outgoing{Message: msg.Message, To: t.queue}
+	return t.client.publisher.publish(ctx, t.halfOf(msg))
+}
+
+func (t *txProducer) halfOf(msg *driver.Outgoing) *driver.Outgoing {
+	half := &driver.Outgoing{Message: msg.Message, To: t.queue}
 	half.Headers = with(msg.Headers, map[string]string{headerTxTopic: msg.To.Topic})
 	if !msg.DueAt.IsZero() {
 		half.Headers[headerTxDue], half.DueAt = formatTime(msg.DueAt), time.Time{}
 	}
-	return t.client.publisher.publish(ctx, &half)
+	return half
 }
 
 // adopt is storeHalf for a half that the broker has asked about. A busy broker can
@@ -69,7 +71,10 @@ func (t *txProducer) adopt(ctx context.Context, msg *driver.Outgoing) error {
 		half.Key, mark = keyOf(&half.Message), lentKey
 	}
 	half.Headers = with(half.Headers, map[string]string{headerTxAdopted: mark})
-	return t.storeHalf(ctx, &half)
+	if err := t.storeHalf(ctx, &half); !wasStored(err) {
+		return err
+	}
+	return nil
 }
 
 func keyOf(half *driver.Message) string { return cmp.Or(half.Headers[headerTxKey], half.ID) }
@@ -105,52 +110,64 @@ func (t *txProducer) handleHalf(ctx context.Context, d *Delivery) error {
 		return nil
 	}
 
+	if t.ledger.isBacklog(&half) {
+		return Snooze(joinGrace)
+	}
+
 	// A broker may have cut the timestamp to the millisecond.
 	age := time.Since(half.Timestamp) - time.Millisecond
 	untilCheck := max(t.checkAfter-age, t.ledger.untilInformed())
 	hold := min(holdHalf-age, holdHalf)
-	if untilCheck <= joinGrace {
+	if t.checkAfter-age <= joinGrace && t.ledger.untilInformed() <= max(t.checkAfter-age, 0) {
 		hold = untilCheck
 	}
 	if t.ledger.await(ctx, key, hold) {
 		return nil
 	}
-	if hold < untilCheck || isClosed(Draining(ctx)) || ctx.Err() != nil {
+	if left := max(untilCheck-max(hold, 0), t.ledger.untilInformed()); left > 0 || isClosed(Draining(ctx)) || ctx.Err() != nil {
 		// Not all the way to the check: the next member may check sooner.
-		return Snooze(min(untilCheck-hold, max(age, 2*holdHalf), maxCheckPause))
+		return Snooze(min(left, max(age, 2*holdHalf), maxCheckPause))
 	}
 
 	err := t.resolve(ctx, key, &half)
-	if err == nil {
+	age = time.Since(half.Timestamp)
+	switch {
+	case err == nil:
 		return nil
-	}
-	if age = time.Since(half.Timestamp); age >= t.parkAfter && errors.Is(err, errUnknown) {
-		t.log.Error("mq: transaction parked; its outcome is still unknown", "id", half.ID,
-			"topic", half.Headers[headerTxTopic], "parked_in", ParkedTopic(t.group), "error", err)
-		return Permanent(fmt.Errorf("prepared for topic %s: %w", half.Headers[headerTxTopic], err))
+	case errors.Is(err, ErrRejected), age >= t.parkAfter && !transient(err) && !errors.Is(err, errNotAsked):
+		if errors.Is(err, ErrRejected) {
+			t.forget(key) // or a redrive would park it again untried
+		}
+		return Permanent(t.parking(&half, err))
 	}
 	return Snooze(min(max(age/4, min(t.checkAfter, time.Second)), maxCheckPause))
 }
 
-var errUnknown = errors.New("the checker does not know the outcome")
+// parking logs that a half is about to be parked, and returns the reason to store.
+func (t *txProducer) parking(half *driver.Message, err error) error {
+	what, topic := "its outcome is still unknown", half.Headers[headerTxTopic]
+	if !errors.Is(err, errUnknown) {
+		what = "the broker refused its commit"
+	}
+	t.log.Error("mq: transaction parked; "+what, "id", half.ID, "topic", topic, "parked_in", ParkedTopic(t.group), "error", err)
+	return fmt.Errorf("prepared for topic %s: %w", topic, err)
+}
 
 // resolve asks the checker, and carries out its answer.
 func (t *txProducer) resolve(ctx context.Context, key string, half *driver.Message) error {
 	if _, twin := t.resolving.LoadOrStore(key, nil); twin {
-		return errors.New("another copy of this half is being resolved")
+		return fmt.Errorf("%w with another copy of this half", errNotAsked)
 	}
 	defer t.resolving.Delete(key)
-	select {
-	case t.checking <- struct{}{}:
-	case <-Draining(ctx):
-		return ErrClosed
+	decided := false
+	x, verdict, err := t.openTx(key)
+	if verdict == TxUnknown {
+		verdict, err = t.checks.ask(ctx, key, half, func() bool {
+			_, meanwhile, _ := t.openTx(key)
+			decided = t.ledger.retire(key)
+			return !decided && meanwhile == TxUnknown
+		})
 	}
-	x, verdict := t.openTx(key)
-	decided, err := t.ledger.retire(key), error(nil)
-	if !decided && verdict == TxUnknown {
-		verdict, err = t.ask(ctx, half)
-	}
-	<-t.checking
 	if decided || t.ledger.retire(key) {
 		return nil
 	}
@@ -164,33 +181,16 @@ func (t *txProducer) resolve(ctx context.Context, key string, half *driver.Messa
 	case verdict == TxCommit:
 		err = t.publishOrphan(ctx, messageOf(half))
 	}
-	if err != nil {
+	switch {
+	case wasStored(err):
+		t.ledger.resolved(key, verdict)
+		return nil
+	case errors.Is(err, ErrTxAborted), errors.Is(err, errCommitted), ctx.Err() != nil:
+		return fmt.Errorf("%w: %w", errNotAsked, err) // its producer has decided otherwise meanwhile
+	case !errors.Is(err, ErrRejected):
 		t.log.Warn("mq: the checker's answer was not carried out; trying again later", "id", half.ID, "error", err)
-		return err
 	}
-	t.ledger.resolved(key, verdict)
-	return nil
-}
-
-// ask returns errUnknown for anything but a clear answer.
-func (t *txProducer) ask(ctx context.Context, half *driver.Message) (verdict TxState, err error) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			t.log.Error("mq: checker panicked", "id", half.ID, "panic", cause, "stack", string(debug.Stack()))
-			err = fmt.Errorf("%w: panic: %v", errUnknown, cause)
-		}
-	}()
-	ctx, cancel := bounded(ctx)
-	defer cancel()
-	prepared := &Prepared{Message: fromWire(half, bytes.Clone(half.Body)), Topic: half.Headers[headerTxTopic], PreparedAt: half.Timestamp}
-	switch verdict, err = t.check(ctx, prepared); {
-	case err != nil:
-		t.log.Warn("mq: checker failed; asking again later", "id", half.ID, "error", err)
-		return TxUnknown, fmt.Errorf("%w: %w", errUnknown, err)
-	case verdict != TxCommit && verdict != TxRollback:
-		return TxUnknown, errUnknown
-	}
-	return verdict, nil
+	return err
 }
 
 // publishOrphan commits a message whose Tx is not in this process.

@@ -5,6 +5,8 @@ import (
 	"maps"
 	"sync"
 	"time"
+
+	"github.com/mq/mq/driver"
 )
 
 const (
@@ -33,6 +35,7 @@ type ledger struct {
 	twins      map[string]twin
 	watchers   map[string]chan struct{}
 	news       notice // what the next notice will say
+	joinedAt   time.Time
 	informedAt time.Time
 }
 
@@ -58,7 +61,21 @@ func newLedger(t *txProducer) *ledger {
 func (l *ledger) joined() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.joinedAt = time.Now()
+	l.informedAt = l.joinedAt.Add(joinGrace)
+}
+
+// isBacklog reports whether a half has waited since before this member joined. A
+// hand-over may be behind it in the queue, so nothing is checked while such halves
+// keep coming, and each goes to the back.
+func (l *ledger) isBacklog(half *driver.Message) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.joinedAt.IsZero() && (!half.Timestamp.Before(l.joinedAt.Truncate(time.Millisecond)) || half.DueAt.After(l.joinedAt)) {
+		return false
+	}
 	l.informedAt = time.Now().Add(joinGrace)
+	return true
 }
 
 func (l *ledger) untilInformed() time.Duration {

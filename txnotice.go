@@ -78,6 +78,7 @@ func (l *ledger) announceUntil(open context.Context) {
 			return
 		case <-reminders.C:
 			l.producer.forgetAbandoned()
+			l.producer.checks.forgetOld()
 			l.mu.Lock()
 			l.remind()
 			l.mu.Unlock()
@@ -120,7 +121,10 @@ func (l *ledger) keysPerMessage() int {
 
 func (l *ledger) publish(ctx context.Context, to driver.Address, headers map[string]string, body []byte) error {
 	msg := driver.Message{ID: NewID(), Headers: headers, Body: body, Timestamp: time.Now()}
-	return l.producer.client.publisher.publish(ctx, &driver.Outgoing{Message: msg, To: to})
+	if err := l.producer.client.publisher.publish(ctx, &driver.Outgoing{Message: msg, To: to}); !wasStored(err) {
+		return err
+	}
+	return nil
 }
 
 // close sends the last news, and hands over what this member still answers for.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/internal/origin"
 )
 
 // TxOption configures a [TxProducer].
@@ -53,15 +54,14 @@ type txProducer struct {
 	txSettings
 	client *Client
 	group  string
-	check  Checker
+	checks *checkPool
 	log    *slog.Logger
 	queue  driver.Address
 
 	ledger    *ledger
 	halves    *subscription
 	native    driver.Producers // nil unless the broker is a Transactor
-	checking  chan struct{}    // bounds the checker calls under way
-	resolving sync.Map         // the keys of those
+	resolving sync.Map         // the keys of the halves that are being checked
 
 	life   context.Context
 	end    context.CancelFunc
@@ -87,13 +87,13 @@ func (c *Client) TxProducer(ctx context.Context, group string, check Checker, op
 		return nil, ErrClosed
 	}
 	t := &txProducer{
-		txSettings: settings, client: c, group: group, check: check,
+		txSettings: settings, client: c, group: group,
 		log: c.settings.Logger.With("producer_group", group), queue: halvesOf(group),
-		checking: make(chan struct{}, 16), idle: make(chan struct{}), closed: make(chan struct{}),
+		idle: make(chan struct{}), closed: make(chan struct{}),
 		open: map[string]*tx{},
 	}
 	t.life, t.end = context.WithCancel(context.Background())
-	t.ledger = newLedger(t)
+	t.ledger, t.checks = newLedger(t), newCheckPool(check, t.log)
 	if err := t.join(ctx); err != nil {
 		_ = t.Shutdown(ctx) // of the parts that did start
 		return nil, fmt.Errorf("join producer group %s: %w", group, err)
@@ -142,11 +142,13 @@ func (t *txProducer) Prepare(ctx context.Context, topic string, msg Message) (Tx
 
 func (t *txProducer) prepare(ctx context.Context, topic string, msg *Message) (*tx, error) {
 	x := &tx{producer: t, preparedAt: time.Now()}
+	token := origin.Of(ctx, msg.ID).Token
 	report, err := t.client.compose(ctx, topic, msg, x.preparedAt, &x.out)
 	if err == nil {
 		if x.id, x.key = x.out.ID, x.out.ID; x.out.OwnID {
 			x.key = NewID() // the user's IDs may repeat
 		}
+		x.key = cmp.Or(token, x.key)
 		err = t.store(ctx, x)
 	}
 	if report != nil {
@@ -162,10 +164,7 @@ func (t *txProducer) store(ctx context.Context, x *tx) (err error) {
 	x.busy = make(chan struct{}) // its half may come back before this returns
 	t.mu.Unlock()
 
-	half := x.out
-	if x.key != x.id {
-		half.Headers = with(half.Headers, map[string]string{headerTxKey: x.key})
-	}
+	half := x.keyed()
 	if t.isNative(&half) {
 		x.half, x.resent, err = t.prepareNative(ctx, &half)
 		x.out = driver.Outgoing{}
@@ -237,10 +236,10 @@ func (t *txProducer) Send(ctx context.Context, topic string, msg Message, local 
 	committed := false
 	defer func() {
 		if !committed { // also after a panic
-			t.forget(x)
+			t.forget(x.key)
 		}
 	}()
-	if err := local(ctx, x.id); err != nil {
+	if err := local(context.WithValue(ctx, txTokenKey{}, x.key), x.id); err != nil {
 		if ResponseTo(err).Action == ActionReject {
 			t.decideSurely(ctx, x, TxRollback)
 		}
@@ -260,10 +259,19 @@ func (t *txProducer) decideSurely(ctx context.Context, x *tx, verdict TxState) (
 	if err == nil || errors.Is(err, ErrTxAborted) || errors.Is(err, errCommitted) {
 		return err != nil
 	}
+	if errors.Is(err, driver.ErrUnreplicated) {
+		return false
+	}
 	if t.enter(false) == nil {
 		go func() {
 			defer t.leave()
-			if err := x.decide(t.life, verdict); err != nil {
+			if !errors.Is(err, ErrRejected) {
+				err = x.decide(t.life, verdict)
+			}
+			if errors.Is(err, ErrRejected) {
+				err = x.park(t.life, err)
+			}
+			if !wasStored(err) {
 				t.log.Warn("mq: transaction left to the checker", "id", x.id, "error", err)
 			}
 		}()
@@ -271,10 +279,10 @@ func (t *txProducer) decideSurely(ctx context.Context, x *tx, verdict TxState) (
 	return false
 }
 
-func (t *txProducer) forget(x *tx) {
+func (t *txProducer) forget(key string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	delete(t.open, x.key)
+	delete(t.open, key)
 }
 
 // enter counts a call. Once closing, it refuses those that start a transaction,

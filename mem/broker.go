@@ -17,6 +17,7 @@ type broker struct {
 type topic struct {
 	groups  map[string]*queue
 	queues  []*queue // of groups and of private receivers
+	guests  int      // the private receivers that only watch
 	backlog []*record
 }
 
@@ -63,7 +64,8 @@ func (b *broker) store(to driver.Address, r *record) {
 		t.group(to.Group).add(r)
 		return
 	}
-	if len(t.queues) == 0 {
+	if len(t.queues) == t.guests {
+		r.queues++
 		t.backlog = append(t.backlog, r)
 	}
 	for _, q := range t.queues {
@@ -78,6 +80,7 @@ func (t *topic) group(name string) *queue {
 		t.groups[name] = q
 		for _, r := range t.backlog {
 			q.add(r)
+			r.queues--
 		}
 		t.backlog = nil
 	}

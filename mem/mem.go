@@ -28,6 +28,8 @@ var Driver driver.Driver = opener{}
 
 func init() { driver.Register("mem", Driver) }
 
+var errOtherMode = fmt.Errorf("%w: the group's first subscription fixed whether it is ordered, and this one differs", driver.ErrInvalid)
+
 type opener struct{}
 
 var brokers = struct {
@@ -92,11 +94,13 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	t := c.topic(intake.Topic)
 	var q *queue
 	if intake.Mode == driver.Private {
-		q = t.private()
+		if q = t.private(); intake.Guest {
+			t.guests++
+		}
 	} else if q = t.group(intake.Group); q.joined && q.mode != intake.Mode {
-		return nil, fmt.Errorf("%w: the group's first subscription fixed whether it is ordered, and this one differs", driver.ErrInvalid)
+		return nil, errOtherMode
 	}
-	m := &member{conn: c, topic: t, queue: q, inbox: inbox, window: intake.Window, lent: map[uint64]entry{}}
+	m := &member{conn: c, topic: t, queue: q, inbox: inbox, guest: intake.Guest, window: intake.Window, lent: map[uint64]entry{}}
 	c.members[m] = struct{}{}
 	if q.joined = q.joined || !intake.Guest; q.joined || len(q.members) == 0 {
 		q.mode = intake.Mode
@@ -104,6 +108,38 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	q.members = append(q.members, m)
 	q.dispatch()
 	return m, nil
+}
+
+func (c *conn) Plan(_ context.Context, usage driver.Usage) (resources []driver.Resource, err error) {
+	if usage.User != "" {
+		return nil, fmt.Errorf("%w: mem keeps no grants", driver.ErrUnsupported)
+	}
+	for _, intake := range usage.Receives {
+		if intake.Mode != driver.Private {
+			resources = append(resources, driver.Resource{Kind: "group", Name: intake.Group, Detail: "of topic " + intake.Topic})
+		}
+	}
+	return resources, nil
+}
+
+func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
+	if _, err := c.Plan(ctx, usage); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, intake := range usage.Receives {
+		if intake.Mode == driver.Private {
+			continue
+		}
+		if q := c.topic(intake.Topic).group(intake.Group); intake.Mode == driver.Ordered {
+			if q.joined && q.mode != driver.Ordered {
+				return errOtherMode
+			}
+			q.joined, q.mode = true, driver.Ordered
+		}
+	}
+	return c.Ping(ctx)
 }
 
 func (c *conn) Groups(_ context.Context, name string) ([]string, error) {

@@ -14,6 +14,7 @@ type member struct {
 	topic   *topic
 	queue   *queue
 	inbox   driver.Inbox
+	guest   bool
 	window  int
 	lent    map[uint64]entry
 	lastTag uint64
@@ -53,7 +54,9 @@ func (m *member) Release(receipts []driver.Receipt) {
 func (m *member) giveBack(tag uint64) {
 	if e, lent := m.lent[tag]; lent {
 		delete(m.lent, tag)
-		e.redeliveries++
+		if m.queue.mode != driver.Ordered { // only a crash counts there, and none outlives the broker
+			e.redeliveries++
+		}
 		m.queue.ready.PushFront(e)
 	}
 }
@@ -100,6 +103,9 @@ func (m *member) giveBackAll() {
 
 func (m *member) leave() {
 	q := m.queue
+	if _, joined := m.conn.members[m]; !joined {
+		return
+	}
 	delete(m.conn.members, m)
 	m.giveBackAll()
 	if q.members = slices.DeleteFunc(q.members, func(other *member) bool { return other == m }); len(q.members) == 0 {
@@ -107,6 +113,9 @@ func (m *member) leave() {
 	}
 	if q.mode == driver.Private {
 		m.topic.queues = slices.DeleteFunc(m.topic.queues, func(other *queue) bool { return other == q })
+		if m.guest {
+			m.topic.guests--
+		}
 	}
 	q.dispatch()
 }

@@ -12,6 +12,8 @@ import (
 )
 
 var modeChecks = []check{
+	{"20_KeysAreStoredInOrder", ordered(keysAreStoredInOrder)},
+	{"20_ResendingKeepsKeysInOrder", ordered(resendingKeepsKeysInOrder)},
 	{"OrderHoldsThroughRetries", ordered(orderHoldsThroughRetries)},
 	{"OrderHoldsAsMembersChange", ordered(orderHoldsAsMembersChange)},
 	{"OrderHoldsThroughReconnects", ordered(orderHoldsThroughReconnects)},
@@ -93,7 +95,8 @@ func requestsGetTheirOwnReplies(t *trial) {
 func tagsMatchExactly(t *trial) {
 	// "Aa" and "BB" have one hash in Java, and the rest are some broker's patterns.
 	wanted := []string{"Aa", "*", "x || y", " padded "}
-	others := []string{"", "BB", "aa", "x", "padded", "Aa.b"}
+	listed := []string{"x", "y"}
+	others := []string{"", "BB", "aa", "x |", "padded", "Aa.b"}
 	c := t.open()
 	g := c.consume(uniqueName(), billing, func(_ context.Context, d *mq.Delivery) error {
 		if d.Attempts == 1 {
@@ -104,14 +107,14 @@ func tagsMatchExactly(t *trial) {
 	unfiltered := c.consume(g.topic, audit, nil)
 
 	var all, matching []string
-	for _, tag := range slices.Concat(others, wanted) {
+	for _, tag := range slices.Concat(others, wanted, listed) {
 		msgs := numbered("tag "+tag, 20)
 		for i := range msgs {
 			msgs[i].Tag = tag
 		}
 		ids := c.publish(g.topic, msgs...)
 		all = append(all, ids...)
-		if slices.Contains(wanted, tag) {
+		if !slices.Contains(others, tag) {
 			matching = slices.Concat(matching, ids, ids)
 		}
 	}

@@ -3,6 +3,7 @@ package mqtest
 import (
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/mq/mq"
 )
@@ -12,6 +13,7 @@ var operateChecks = []check{
 	{"RedriveTakesChosenIDs", redriveTakesChosenIDs},
 	{"RedriveEndsThoughMessagesFailAgain", redriveEndsThoughMessagesFailAgain},
 	{"ListingConsumesNothing", listingConsumesNothing},
+	{"FailedReaderHidesNoDeadLetter", failedReaderHidesNoDeadLetter},
 	{"ProvisionMakesGroups", provisionMakesGroups},
 	{"StatsCountABacklog", statsCountABacklog},
 }
@@ -89,9 +91,19 @@ func listingConsumesNothing(t *trial) {
 		if d.DeadLetter == nil || d.DeadLetter.Error != errDeclined.Error() || string(d.Body) != d.ID {
 			t.Errorf("listed %q with body %q and DeadLetter %+v", d.ID, d.Body, d.DeadLetter)
 		}
+		t.wantError(d.Finish(), mq.ErrLeaseLost, "Finish on a listed dead letter")
 		break
 	}
 	c.expectDeadLetters(g.topic, ids...)
+	c.expectDeadLetters(g.topic, ids...)
+}
+
+func failedReaderHidesNoDeadLetter(t *trial) {
+	c := t.open()
+	g, ids := c.bury(uniqueName(), 3)
+	reader := c.consume(mq.DeadLetterTopic(g.topic, billing), audit, alwaysFail, retryAfter(time.Hour))
+	reader.await(ids...)
+	t.shutDown(reader.sub)
 	c.expectDeadLetters(g.topic, ids...)
 }
 

@@ -187,3 +187,62 @@ func groupCannotChangeMode(t *trial) {
 	shared.expect(ids...)
 	inOrder.expect(ids...)
 }
+
+// burst returns further steps of a few keys, to be published without waiting.
+func (s *sequence) burst(steps int) (msgs []mq.Message) {
+	for range steps {
+		for key := range 4 {
+			id := fmt.Sprint("step-", s.published, "-", key)
+			msgs = append(msgs, mq.Message{ID: id, Key: fmt.Sprint("key-", key), Body: fmt.Append(nil, s.published)})
+			s.ids = append(s.ids, id)
+		}
+		s.published++
+	}
+	return msgs
+}
+
+// note is handle with no work to do.
+func (s *sequence) note(_ context.Context, d *mq.Delivery) error {
+	step, _ := strconv.Atoi(string(d.Body))
+	s.begin(d.Key, step)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.running[d.Key], s.finished[d.Key] = false, max(s.finished[d.Key], step+1)
+	return nil
+}
+
+// Each way of publishing follows another whose messages are not confirmed yet.
+func keysAreStoredInOrder(t *trial) {
+	c, s := t.open(), t.newSequence()
+	g := c.consume(uniqueName(), billing, s.note, mq.WithOrdering())
+	for _, last := range []int{scaled(600), 1} {
+		for _, msg := range s.burst(scaled(300)) {
+			c.PublishAsync(t.ctx, g.topic, msg)
+		}
+		if msgs := s.burst(last); last > 1 {
+			c.publish(g.topic, msgs...)
+		} else {
+			for _, msg := range msgs {
+				c.publish(g.topic, msg)
+			}
+		}
+	}
+	t.must(c.Flush(t.ctx), "Flush")
+	s.awaitEnd()
+}
+
+func resendingKeepsKeysInOrder(t *trial) {
+	publisher, s := t.openFaulty(), t.newSequence()
+	s.faulty = true
+	g := t.open().consume(uniqueName(), billing, s.note, mq.WithOrdering())
+	for range 4 {
+		publisher.publish(g.topic, s.burst(1)...)
+		for i, msg := range s.burst(100) {
+			if publisher.PublishAsync(t.ctx, g.topic, msg); i == 200 {
+				publisher.cut()
+			}
+		}
+	}
+	t.must(publisher.Flush(t.ctx), "Flush")
+	s.awaitEnd()
+}

@@ -12,7 +12,13 @@ func Receiver(r driver.Receiver, hooks *Hooks) driver.Receiver {
 	wrapped := receiver{r, hooks}
 	deferring, defers := r.(driver.Deferrer)
 	rewinding, rewinds := r.(driver.Rewinder)
+	reporting, reports := r.(driver.EndReporter)
 	switch {
+	case reports && !defers && !rewinds:
+		return struct {
+			receiver
+			driver.EndReporter
+		}{wrapped, reporting}
 	case defers && rewinds:
 		return struct {
 			deferrer
