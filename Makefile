@@ -27,7 +27,7 @@ test-packages:
 	@$(call run,3,$(filter-out $(ADAPTERS),$(packages)))
 	@$(call run,1,$(filter $(ADAPTERS),$(packages)))
 
-# See docs/guarantees.md.
+# See docs/soak.md.
 soak:
 	go run ./internal/soak $(SOAKFLAGS)
 

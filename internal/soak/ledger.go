@@ -18,15 +18,19 @@ type ledger struct {
 	entries                 []entry
 	faults                  faults
 	confirmed               int
+	hangs                   int // times that the hung message's handler began
 	lastConfirm, lastFinish int64
 }
 
 type entry struct {
-	started        int64
-	finishes       []int64 // in order
-	notBefore      int64   // when its retry may come
-	result         string  // of its publish, or none if the producer died in it
-	early, damaged bool
+	started   int64
+	finishes  []int64 // in order
+	notBefore int64   // when its retry may come
+	result    string  // of its publish, or none if the producer died in it
+	key       int32   // 0 unless order covers it
+
+	early, damaged, deadLettered bool
+	broadcast                    bool // a broadcast subscriber saw it
 }
 
 func (l *ledger) record(event string, number int, at int64) {
@@ -49,6 +53,14 @@ func (l *ledger) record(event string, number int, at int64) {
 	case eventFinished:
 		e.finishes, l.lastFinish = append(e.finishes, at), max(l.lastFinish, at)
 		slices.Sort(e.finishes)
+	case eventKeyed:
+		e.key = int32(at)
+	case eventHanging:
+		l.hangs++
+	case eventBroadcast:
+		e.broadcast = true
+	case eventDeadLettered:
+		e.deadLettered = true
 	case eventEarly:
 		e.early = true
 	case eventDamaged:
@@ -68,23 +80,31 @@ func (l *ledger) confirmedSoFar() int {
 	return l.confirmed
 }
 
-func (l *ledger) quietFor() time.Duration {
+// quietFor returns how long nothing has been confirmed or finished, and how long
+// no broker's timer has had a reason for that.
+func (l *ledger) quietFor() (quiet, unexplained time.Duration) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return time.Duration(now() - max(l.lastConfirm, l.lastFinish))
+	last := max(l.lastConfirm, l.lastFinish)
+	return time.Duration(now() - last), time.Duration(now() - max(last, l.faults.heldUntil()))
 }
 
 // tally is the ledger added up. Its lists hold the numbers of messages.
 type tally struct {
-	confirmed, calm, uncertain, refused, rolledBack, duplicated int
-	lost, early, wrong, unexcused                               []int
-	latestRepeat                                                time.Duration // after the fault that excuses it
-	err                                                         error
+	confirmed, calm, uncertain, refused, rolledBack int
+	ordered, broadcast, hangs                       int
+
+	lost, early, overtaken, wrong, deadLettered, unexcused []int
+
+	duplicated, duplicatedTimed int
+	latestRepeat                time.Duration // after the fault that excuses it
+	err                         error
 }
 
 func (l *ledger) tally(db *database) (t tally) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	t.hangs, t.overtaken = l.hangs, l.overtakenLocked()
 	for number, e := range l.entries {
 		must, mustNot := e.result == eventConfirmed, e.result == eventRefused || e.started == 0
 		if kind, _ := traitsOf(l.seed, number); kind.transactional() {
@@ -100,9 +120,13 @@ func (l *ledger) tally(db *database) (t tally) {
 		t.uncertain += count(e.result == eventUncertain || e.result == "" && e.started != 0)
 		t.refused += count(e.result == eventRefused)
 		t.duplicated += count(len(e.finishes) > 1)
-		note(&t.lost, number, must && !arrived)
+		t.duplicatedTimed += count(len(e.finishes) > 1 && timed)
+		t.ordered += count(confirmed && e.key != 0)
+		t.broadcast += count(e.broadcast)
+		note(&t.lost, number, must && !arrived && !e.deadLettered)
+		note(&t.deadLettered, number, e.deadLettered)
 		note(&t.early, number, e.early || arrived && e.finishes[0] < e.notBefore)
-		note(&t.wrong, number, e.damaged || mustNot && arrived)
+		note(&t.wrong, number, e.damaged || mustNot && (arrived || e.broadcast))
 		for i := 1; i < len(e.finishes); i++ {
 			after, excused := l.faults.excuse(e.started, e.finishes[i-1], e.finishes[i], timed)
 			if !excused {
@@ -113,6 +137,24 @@ func (l *ledger) tally(db *database) (t tally) {
 		}
 	}
 	return t
+}
+
+// overtakenLocked lists the confirmed messages that were first finished after a
+// later one of their key. Each key's messages are published by rising number.
+func (l *ledger) overtakenLocked() (numbers []int) {
+	earliestLater := map[int32]int64{}
+	for number, e := range slices.Backward(l.entries) {
+		if e.key == 0 || e.result != eventConfirmed || len(e.finishes) == 0 {
+			continue
+		}
+		if later, found := earliestLater[e.key]; found && later < e.finishes[0] {
+			numbers = append(numbers, number)
+		} else {
+			earliestLater[e.key] = e.finishes[0]
+		}
+	}
+	slices.Reverse(numbers)
+	return numbers
 }
 
 func count(yes bool) int {
@@ -138,5 +180,5 @@ func (l *ledger) describe(number int) string {
 	for _, at := range e.finishes {
 		finishes = append(finishes, clock(at))
 	}
-	return fmt.Sprintf("%d (%v, delay %v): started %s, %s, finished at %v", number, kind, delay, clock(e.started), e.result, finishes)
+	return fmt.Sprintf("%d (%v, delay %v, key %d): started %s, %s, finished at %v", number, kind, delay, e.key, clock(e.started), e.result, finishes)
 }

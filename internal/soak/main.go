@@ -1,10 +1,9 @@
-// Soak runs producer and consumer processes against a private broker while faults
+// Soak runs producer and consumer processes against a private cluster while faults
 // fall at random, and accounts for every message in a ledger outside them.
 //
 //	go run ./internal/soak -messages 1000000 -faults 100 nsq rabbit rocket
 //
-// It fails if a message is lost, early or wrongly delivered, if one is duplicated
-// far from any fault, if memory grows, or if any worker is slow to follow a broker's return.
+// docs/soak.md says what makes it fail.
 package main
 
 import (
@@ -28,7 +27,8 @@ type plan struct {
 	messages int
 	faults   int
 	calm     time.Duration
-	killNSQD bool
+	only     string // a fault's name, or none
+	poison   bool
 }
 
 func main() {
@@ -45,7 +45,8 @@ func main() {
 	flag.IntVar(&p.messages, "messages", 1_000_000, "messages for each broker that are confirmed and must arrive, at least")
 	flag.IntVar(&p.faults, "faults", 100, "faults for each broker")
 	flag.DurationVar(&p.calm, "calm", 20*time.Second, "length of the stretches without faults, in which no duplicate is excused")
-	flag.BoolVar(&p.killNSQD, "kill-nsqd", false, "make every fault a kill -9 of nsqd, and report what it loses without failing for that")
+	flag.StringVar(&p.only, "only", "", "make every fault one of this `name`; with broker-kill on NSQ, losses are counted and do not fail the run")
+	flag.BoolVar(&p.poison, "poison", true, "publish a message that kills its process, and wait until it is dead-lettered")
 	flag.Parse()
 	if err := runAll(p, flag.Args()); err != nil {
 		log.Fatal(err)
@@ -60,7 +61,7 @@ func runAll(p plan, brokers []string) error {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()
 	// A fault and its aftermath take a few seconds; anything far beyond that is a hang.
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Minute+time.Duration(p.faults)*20*time.Second+time.Duration(p.messages)*time.Millisecond)
+	ctx, cancel := context.WithTimeout(ctx, 20*time.Minute+time.Duration(p.faults)*20*time.Second+time.Duration(p.messages)*time.Millisecond)
 	defer cancel()
 
 	errs := make([]error, len(brokers))
@@ -75,21 +76,4 @@ func runAll(p plan, brokers []string) error {
 	}
 	runs.Wait()
 	return errors.Join(errs...)
-}
-
-func startBroker(t testbroker.T, name testbroker.Name) (url string, node *testbroker.Node, err error) {
-	switch name {
-	case testbroker.NSQ:
-		nsqd := testbroker.StartNSQD(t)
-		return nsqd.URL, nsqd.Node, nil
-	case testbroker.Rabbit:
-		// As docs/rabbitmq.md advises. Otherwise a restart can hold a copy in a rung for minutes.
-		rabbit := testbroker.StartRabbit(t, testbroker.RabbitOptions{DeadLetterRetry: 10 * time.Second})
-		return rabbit.URL, rabbit.Node, nil
-	case testbroker.Rocket:
-		rocket := testbroker.StartRocket(t, testbroker.RocketOptions{})
-		return rocket.URL, rocket.Brokers[0].Node, nil
-	default:
-		return "", nil, errors.New("not a broker")
-	}
 }

@@ -14,6 +14,7 @@ import (
 )
 
 // maxCredit bounds the messages that a producer has been told to send and has not started.
+// Keyed ones do not count, since they may rightly wait for their broker.
 const maxCredit = 2000
 
 // process is the ledger's end of a worker.
@@ -26,17 +27,21 @@ type process struct {
 	exited chan struct{}
 	credit atomic.Int64
 	memory atomic.Int64
-	// progressed is when it last had a message confirmed, or finished one.
+	// progressed is when it last had a message confirmed, or handled one.
 	progressed atomic.Int64
 }
 
-func (r *run) spawn(ctx context.Context, role string) (*process, error) {
+// recorder takes what a worker tells of a message.
+type recorder func(event string, number int, value int64)
+
+// launch starts a worker. Its slot chooses the node that it prefers, and its keys.
+func (r *run) launch(ctx context.Context, role string, slot int, record recorder) (*process, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
 	}
 	p := &process{role: role, cmd: exec.CommandContext(ctx, self), ready: make(chan struct{}), healed: make(chan int, 1), exited: make(chan struct{})}
-	p.cmd.Env = append(os.Environ(), roleVariable+"="+role, urlVariable+"="+r.url,
+	p.cmd.Env = append(os.Environ(), roleVariable+"="+role, slotVariable+"="+strconv.Itoa(slot), urlVariable+"="+r.cluster.url(slot),
 		seedVariable+"="+strconv.FormatUint(r.seed, 10), databaseVariable+"="+r.db.file.Name())
 	p.cmd.Stderr = r.workerLog
 	events, err := p.cmd.StdoutPipe()
@@ -51,18 +56,23 @@ func (r *run) spawn(ctx context.Context, role string) (*process, error) {
 	}
 	go func() {
 		defer close(p.exited)
-		p.listen(events, r.ledger)
+		p.listen(events, record)
 		_ = p.cmd.Wait()
 	}()
+	return p, nil
+}
+
+// started waits until the worker is ready, or has given up.
+func (p *process) started() bool {
 	select {
 	case <-p.ready:
-		return p, nil
+		return true
 	case <-p.exited:
-		return nil, fmt.Errorf("a %s did not start", role)
+		return false
 	}
 }
 
-func (p *process) listen(events io.Reader, l *ledger) {
+func (p *process) listen(events io.Reader, record recorder) {
 	for lines := bufio.NewScanner(events); lines.Scan(); {
 		fields := strings.Fields(lines.Text())
 		number, _ := strconv.Atoi(fields[1])
@@ -75,13 +85,15 @@ func (p *process) listen(events io.Reader, l *ledger) {
 		case eventMemory:
 			p.memory.Store(int64(number))
 		case eventStarted:
-			p.credit.Add(-1)
-			l.record(fields[0], number, value)
-		case eventConfirmed, eventFinished:
-			p.progressed.Store(value)
+			p.credit.Add(-int64(count(!inKeyedRun(number))))
+			record(fields[0], number, value)
+		case eventConfirmed, eventFinished, eventBroadcast:
+			if !inKeyedRun(number) { // the ordered group would hide a stuck one
+				p.progressed.Store(value)
+			}
 			fallthrough
 		default:
-			l.record(fields[0], number, value)
+			record(fields[0], number, value)
 		}
 	}
 }

@@ -19,6 +19,8 @@ const (
 	plain kind = iota
 	delayed
 	retried
+	keyed // in the ordered group, where the broker has order
+	hung  // its handler does not return until the last fault is over
 	committed
 	rolledBack
 	committedSilently // the producer leaves both of these to the checker
@@ -26,16 +28,30 @@ const (
 )
 
 func (k kind) String() string {
-	return [...]string{"plain", "delayed", "retried", "committed", "rolled back", "committed silently", "abandoned"}[k]
+	return [...]string{"plain", "delayed", "retried", "keyed", "hung", "committed", "rolled back", "committed silently", "abandoned"}[k]
 }
 
 func (k kind) transactional() bool { return k >= committed }
+
+const (
+	hungNumber = 100
+	// Keyed messages come in runs, so that those of one key are unconfirmed together.
+	keyedRun, runsPerKeyedRun = 16, 10
+)
+
+func inKeyedRun(number int) bool { return number/keyedRun%runsPerKeyedRun == 1 }
 
 // traitsOf derives a message's kind and its delay from its number, so that every
 // process agrees on them.
 func traitsOf(seed uint64, number int) (kind, time.Duration) {
 	random := rand.New(rand.NewPCG(seed, uint64(number)))
 	share, delay := random.IntN(1000), time.Duration(1+random.IntN(3000))*time.Millisecond
+	switch {
+	case number == hungNumber:
+		return hung, delay
+	case inKeyedRun(number):
+		return keyed, delay / 10
+	}
 	for k, limit := range []int{plain: 840, delayed: 890, retried: 940, committed: 986, rolledBack: 996, committedSilently: 998} {
 		if share < limit {
 			return kind(k), delay
@@ -46,6 +62,9 @@ func traitsOf(seed uint64, number int) (kind, time.Duration) {
 
 // isDelayed reports whether a message is published with its delay.
 func isDelayed(k kind, number int) bool { return k == delayed || k == committed && number%10 == 0 }
+
+// isRetried reports whether a message's first attempt fails.
+func isRetried(k kind, number int) bool { return k == retried || k == keyed && number%97 == 0 }
 
 // isTimed reports whether a message waits in the broker's timer: for its delay,
 // its retry or its check.

@@ -2,7 +2,6 @@ package main
 
 import (
 	"bufio"
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +9,6 @@ import (
 	"net"
 	"os"
 	"runtime"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -25,22 +23,32 @@ import (
 // A worker learns its job from these variables.
 const (
 	roleVariable     = "SOAK_ROLE"
+	slotVariable     = "SOAK_SLOT"
 	urlVariable      = "SOAK_URL"
 	seedVariable     = "SOAK_SEED"
 	databaseVariable = "SOAK_DATABASE"
 
-	producerRole = "producer"
-	consumerRole = "consumer"
+	producerRole  = "producer"
+	consumerRole  = "consumer"
+	broadcastRole = "broadcast subscriber"
+	poisonedRole  = "poisoned consumer"
+)
 
-	topic, group = "soak", "soak"
+// Each topic has one group.
+const (
+	mainTopic    = "soak"
+	orderedTopic = "soak-ordered"
+	poisonTopic  = "soak-poison"
+	group        = "soak"
 )
 
 // The ledger and its workers exchange lines of a word and two numbers.
 const (
 	// To a worker.
-	orderSend   = "send"   // first number, count
-	orderInject = "inject" // fault, milliseconds
-	orderCut    = "cut"
+	orderSend    = "send"   // first number, count
+	orderInject  = "inject" // fault, milliseconds
+	orderCut     = "cut"
+	orderRelease = "release" // the hung handler
 
 	// From a worker; the second number is a time unless stated.
 	eventReady     = "ready"
@@ -51,10 +59,17 @@ const (
 	eventRefused   = "refused"   // number
 	eventRequeued  = "requeued"  // number, not before
 	eventFinished  = "finished"  // number
+	eventKeyed     = "keyed"     // number, key
+	eventHanging   = "hanging"   // number
+	eventBroadcast = "broadcast" // number
+	eventDying     = "dying"     // number
 	eventEarly     = "early"     // number
 	eventDamaged   = "damaged"   // number
 	eventHealed    = "healed"    // operations that met the fault
 	eventMemory    = "memory"    // bytes resident at the most
+
+	// From the reader of the dead letters.
+	eventDeadLettered = "dead-lettered"
 )
 
 // tell writes unbuffered, so that what a worker has said survives its kill -9.
@@ -66,32 +81,38 @@ func now() int64 { return time.Now().UnixNano() }
 
 type worker struct {
 	seed     uint64
+	slot     int
 	client   *mq.Client
-	producer mq.TxProducer
-	db       *database
+	released chan struct{} // closed when the hung handler may return
 }
 
 // runWorker obeys the orders on standard input until that closes.
 func runWorker(role string) (err error) {
-	ctx, w := context.Background(), &worker{}
-	if w.seed, err = strconv.ParseUint(os.Getenv(seedVariable), 10, 64); err != nil {
+	ctx, w, url := context.Background(), &worker{released: make(chan struct{})}, os.Getenv(urlVariable)
+	if _, err := fmt.Sscan(os.Getenv(seedVariable)+" "+os.Getenv(slotVariable), &w.seed, &w.slot); err != nil {
 		return err
 	}
+	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, nil)).With("worker", fmt.Sprint(role, " ", w.slot)))
 	network := faultnet.New(new(net.Dialer).DialContext)
-	// Timeouts are short so that silent faults can be.
-	w.client, err = mq.Open(ctx, os.Getenv(urlVariable), mq.WithDialer(network.Dial),
-		mq.WithHeartbeat(2*time.Second), mq.WithWriteTimeout(4*time.Second), mq.WithDialTimeout(4*time.Second),
-		mq.WithLogger(slog.New(slog.NewTextHandler(os.Stderr, nil))))
-	if err != nil {
+	options := []mq.Option{mq.WithDialer(network.Dial), clientOptions(slog.Default())}
+	if role == poisonedRole && strings.HasPrefix(url, "nsq:") {
+		options = append(options, mq.WithMessageTimeout(time.Second)) // each death costs a whole lease
+	}
+	if w.client, err = mq.Open(ctx, url, options...); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, w.client.Close()) }()
 
-	numbers := make(chan int, 2*maxCredit)
-	if role == consumerRole {
-		_, err = w.client.Subscribe(ctx, topic, group, mq.HandlerFunc(w.handle), mq.WithMaxInFlight(256))
-	} else {
-		err = w.startProducing(ctx, numbers)
+	var p *producer
+	switch role {
+	case producerRole:
+		p, err = w.startProducing(ctx)
+	case consumerRole:
+		err = w.startConsuming(ctx)
+	case broadcastRole:
+		_, err = w.client.Subscribe(ctx, mainTopic, "onlookers", mq.HandlerFunc(watch), mq.WithBroadcast())
+	case poisonedRole:
+		_, err = w.client.Subscribe(ctx, poisonTopic, group, mq.HandlerFunc(dieOfPoison))
 	}
 	if err != nil {
 		return err
@@ -107,9 +128,9 @@ func runWorker(role string) (err error) {
 		}
 		switch order {
 		case orderSend:
-			for i := range second {
-				numbers <- first + i
-			}
+			p.take(first, second)
+		case orderRelease:
+			close(w.released)
 		case orderCut:
 			tell(eventHealed, network.Cut(), now())
 		case orderInject:
@@ -118,6 +139,11 @@ func runWorker(role string) (err error) {
 		}
 	}
 	return nil
+}
+
+// clientOptions has short timeouts, so that silent faults can be short.
+func clientOptions(logger *slog.Logger) mq.Option {
+	return mq.WithOptions(mq.WithHeartbeat(2*time.Second), mq.WithWriteTimeout(4*time.Second), mq.WithDialTimeout(4*time.Second), mq.WithLogger(logger))
 }
 
 // heal ends a fault after its time, or later if nothing has met it yet.
@@ -129,93 +155,6 @@ func heal(network *faultnet.Network, after time.Duration) {
 	hits := network.Hits()
 	network.Heal()
 	tell(eventHealed, hits, now())
-}
-
-func (w *worker) startProducing(ctx context.Context, numbers <-chan int) (err error) {
-	if w.db, err = openDatabase(os.Getenv(databaseVariable)); err != nil {
-		return err
-	}
-	check := func(_ context.Context, p *mq.Prepared) (mq.TxState, error) {
-		number, err := strconv.Atoi(p.ID)
-		if err != nil {
-			return mq.TxUnknown, err
-		}
-		return w.db.decide(number, mq.TxRollback)
-	}
-	if w.producer, err = w.client.TxProducer(ctx, group, check, mq.WithCheckAfter(5*time.Second)); err != nil {
-		return err
-	}
-	for range 64 {
-		go func() {
-			for number := range numbers {
-				tell(eventStarted, number, now())
-				switch owed, err := w.send(ctx, number); {
-				case err == nil && owed:
-					tell(eventConfirmed, number, now())
-				case err == nil:
-					tell(eventWithheld, number, now())
-				case errors.Is(err, mq.ErrUnconfirmed):
-					tell(eventUncertain, number, now())
-				default:
-					tell(eventRefused, number, now())
-				}
-			}
-		}()
-	}
-	return nil
-}
-
-const dueHeader = "due"
-
-func bodyOf(id string) []byte { return []byte(strings.Repeat(id+" ", 16)) }
-
-// send also reports whether the message is meant to arrive.
-func (w *worker) send(ctx context.Context, number int) (owed bool, err error) {
-	id := strconv.Itoa(number)
-	msg := mq.Message{ID: id, Body: bodyOf(id)}
-	kind, delay := traitsOf(w.seed, number)
-	if isDelayed(kind, number) {
-		msg.Delay, msg.Headers = delay, map[string]string{dueHeader: strconv.FormatInt(now()+int64(delay), 10)}
-	}
-	if !kind.transactional() {
-		_, err := w.client.Publish(ctx, topic, msg)
-		return true, err
-	}
-
-	tx, err := w.producer.Prepare(ctx, topic, msg)
-	if err != nil || kind == abandoned {
-		return false, err
-	}
-	wanted := mq.TxCommit
-	if kind == rolledBack {
-		wanted = mq.TxRollback
-	}
-	switch outcome, err := w.db.decide(number, wanted); {
-	case err != nil || kind == committedSilently:
-		return outcome == mq.TxCommit, err
-	case outcome == mq.TxCommit:
-		return true, tx.Commit(ctx)
-	default:
-		return false, tx.Rollback(ctx, "the local work failed")
-	}
-}
-
-func (w *worker) handle(_ context.Context, d *mq.Delivery) error {
-	arrived := now()
-	number, err := strconv.Atoi(d.ID)
-	if err != nil || !bytes.Equal(d.Body, bodyOf(d.ID)) {
-		tell(eventDamaged, number, arrived)
-		return nil
-	}
-	if due, _ := strconv.ParseInt(d.Headers[dueHeader], 10, 64); arrived < due {
-		tell(eventEarly, number, arrived)
-	}
-	if kind, delay := traitsOf(w.seed, number); kind == retried && d.Attempts == 1 {
-		tell(eventRequeued, number, arrived+int64(delay))
-		return d.Requeue(delay)
-	}
-	tell(eventFinished, number, arrived)
-	return nil
 }
 
 func reportMemory() {

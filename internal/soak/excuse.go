@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 )
 
@@ -25,6 +26,11 @@ const (
 
 	// maxTimerLead keeps a stuck checkpoint from excusing everything.
 	maxTimerLead = 30 * time.Second
+
+	// deadLetterRetry is RabbitMQ's dead_letter_worker_publisher_confirm_timeout:
+	// a rung of the delay ladder sends again what was not confirmed. The timer ticks
+	// every 3 minutes, and takes only what is a whole tick old.
+	deadLetterRetry = 2 * 3 * time.Minute
 )
 
 // fault is one disturbance, between two Unix times in nanoseconds.
@@ -34,6 +40,8 @@ type fault struct {
 	outage bool
 	// timerLead is how far back the broker's timer starts again, if it does.
 	timerLead time.Duration
+	// timerLag is how late the broker's timer can pass on what it held at the fault.
+	timerLag time.Duration
 }
 
 // touches reports whether a message was under way near the fault.
@@ -52,20 +60,30 @@ type faults []fault
 // came again, and how long after the nearest such fault it did.
 func (all faults) excuse(started, finished, again int64, timed bool) (after time.Duration, excused bool) {
 	var away int64
-	for i := len(all) - 1; i >= 0; i-- {
-		f := all[i]
+	for _, f := range slices.Backward(all) {
 		if f.from > again {
 			continue
 		}
-		if f.touches(started, finished, timed) {
-			after = time.Duration(max(again-f.to-away, 0))
-			return after, after <= repeatLimit
+		limit := repeatLimit
+		if timed {
+			limit += f.timerLag
+		}
+		if after = time.Duration(max(again-f.to-away, 0)); after <= limit && f.touches(started, finished, timed) {
+			return after, true
 		}
 		if f.outage {
 			away += min(f.to, again) - f.from
 		}
 	}
 	return 0, false
+}
+
+// heldUntil returns the time until which a broker's timer may hold a message up.
+func (all faults) heldUntil() (last int64) {
+	for _, f := range all {
+		last = max(last, f.to+int64(f.timerLag))
+	}
+	return last
 }
 
 // timerLead returns how much of its timer a RocketMQ broker that was killed at
