@@ -2,67 +2,37 @@ package mqsql
 
 import (
 	"context"
-	"errors"
-	"log/slog"
-	"slices"
-	"strconv"
-	"sync"
 	"time"
 
-	"github.com/mq/mq"
 	"github.com/mq/mq/internal/backoff"
 )
 
+// A batch takes up to this much of new rows, and as much again of retries.
 const (
-	// A batch takes up to this much of new rows, and as much again of retries.
 	maxBatchRows  = 1000
 	maxBatchBytes = 8 << 20
-
-	// maxLaneTime keeps a long lane from delaying the next batch.
-	maxLaneTime = 500 * time.Millisecond
 )
 
-// batch is the work of one round. There is no cursor: it starts from the oldest
-// row that can be seen, so one that commits late is simply in a later batch.
-type batch struct {
-	lanes  map[string]*lane
-	outage bool // nothing was confirmed, and the broker refused nothing
-}
+// batch is the lanes that one round starts, by name. There is no cursor: it begins at
+// the oldest row that can be seen, so one that commits late is simply in a later batch.
+type batch map[string]*lane
 
-// lane is the rows of a batch that go one after another: those of a topic and
-// key, or a single row with no key.
-type lane struct {
-	hold    hold    // zero unless an earlier round left one
-	retry   bool    // the hold is due
-	seqs    []int64 // to publish
-	waiting []int64 // to put behind the hold
-
-	rows      []*row // those of seqs that still exist
-	confirmed int
-	failure   error // of rows[confirmed]
-}
-
-// laneName is part of the stored format.
-func laneName(seq int64, topic, key string) string {
-	if key == "" {
-		return "#" + strconv.FormatInt(seq, 10)
+func (b batch) lane(name string) *lane {
+	if b[name] == nil {
+		b[name] = &lane{name: name}
 	}
-	return topic + "/" + key
+	return b[name]
 }
 
-func (b *batch) lane(name string) *lane {
-	if b.lanes[name] == nil {
-		b.lanes[name] = &lane{}
+func (t *term) read(ctx context.Context) (batch, error) {
+	b := batch{}
+	if t.inFlight.full() {
+		return b, nil
 	}
-	return b.lanes[name]
-}
-
-func (t *term) read(ctx context.Context) (*batch, error) {
 	chosen, err := t.choose(ctx)
 	if err != nil {
 		return nil, err
 	}
-	b := &batch{lanes: map[string]*lane{}}
 	for _, c := range chosen {
 		l := b.lane(c.lane)
 		l.seqs = append(l.seqs, c.seq)
@@ -72,11 +42,11 @@ func (t *term) read(ctx context.Context) (*batch, error) {
 	}
 
 	var seqs []int64
-	for _, l := range b.lanes {
+	for _, l := range b {
 		seqs = append(seqs, l.seqs...)
 	}
 	loaded, err := t.load(ctx, seqs)
-	for _, l := range b.lanes {
+	for _, l := range b {
 		for _, seq := range l.seqs {
 			if r := loaded[seq]; r != nil {
 				l.rows = append(l.rows, r)
@@ -86,96 +56,73 @@ func (t *term) read(ctx context.Context) (*batch, error) {
 	return b, err
 }
 
-// publish runs the lanes side by side, which lets the client share its writes among
-// them. It returns an error only if the producer is closed.
-func (b *batch) publish(ctx context.Context, stop <-chan struct{}, producer mq.Producer) (closed error) {
-	until := time.Now().Add(maxLaneTime)
-	var running sync.WaitGroup
-	for _, l := range b.lanes {
-		running.Go(func() { l.publish(ctx, stop, until, producer) })
-	}
-	running.Wait()
-
-	b.outage = true
-	for _, l := range b.lanes {
-		if errors.Is(l.failure, mq.ErrClosed) {
-			closed = mq.ErrClosed
+// learn takes in what the ended lanes show of the broker and of their topics.
+func (t *term) learn(ended []*lane) {
+	now := time.Now()
+	for _, l := range ended {
+		if l.answered() {
+			t.lastAnswer = now
 		}
-		if l.confirmed > 0 || l.failure != nil && !transient(l.failure) {
-			b.outage = false
+		if l.confirmed > 0 {
+			delete(t.failing, l.rows[0].topic)
+			delete(t.rejecting, l.rows[0].topic)
 		}
 	}
-	return closed
-}
-
-func (l *lane) publish(ctx context.Context, stop <-chan struct{}, until time.Time, producer mq.Producer) {
-	for _, r := range l.rows {
-		err := r.broken
-		if err == nil {
-			_, err = producer.Publish(ctx, r.topic, r.msg)
+	for _, l := range ended {
+		if l.failed() {
+			t.failing[l.rows[0].topic] = true
 		}
-		if err != nil {
-			if ctx.Err() == nil {
-				l.failure = err
-			}
-			return
-		}
-		l.confirmed++
-		select {
-		case <-stop:
-			return
-		default:
-			if time.Now().After(until) {
-				return
-			}
+		if l.rejected() {
+			t.rejecting[l.rows[0].topic] = now.Add(rejectedWait)
 		}
 	}
 }
 
-// failed reports whether the lane stopped at a message that has to wait.
-func (l *lane) failed() bool { return l.failure != nil && !errors.Is(l.failure, mq.ErrClosed) }
-
-func transient(err error) bool {
-	return slices.ContainsFunc([]error{mq.ErrUnavailable, mq.ErrUnconfirmed, context.DeadlineExceeded},
-		func(kind error) bool { return errors.Is(err, kind) })
-}
+// metOutage reports whether the broker has answered nothing since l started.
+func (t *term) metOutage(l *lane) bool { return t.lastAnswer.Before(l.started) }
 
 // record deletes what was confirmed and holds what failed. It may be repeated.
-func (t *term) record(ctx context.Context, b *batch) error {
+func (t *term) record(ctx context.Context, ended []*lane) error {
+	var confirmed []int64
+	for _, l := range ended {
+		for _, r := range l.rows[:l.confirmed] {
+			confirmed = append(confirmed, r.seq)
+		}
+	}
 	return t.transact(ctx, func(tx Execer) error {
 		if err := t.renew(ctx, tx); err != nil {
 			return err
 		}
-		var confirmed []int64
-		for name, l := range b.lanes {
-			for _, r := range l.rows[:l.confirmed] {
-				confirmed = append(confirmed, r.seq)
-			}
-			if err := t.updateHold(ctx, tx, name, l, b.outage); err != nil {
-				return err
-			}
+		if err := deleteRows(ctx, t.Store, tx, "{outbox}", "seq", confirmed); err != nil {
+			return err
 		}
-		return deleteRows(ctx, t.Store, tx, "{outbox}", "seq", confirmed)
+		return t.updateHolds(ctx, tx, ended)
 	})
 }
 
-// logFailures writes one line for the batch, however many failed.
-func (b *batch) logFailures(log *slog.Logger) {
+// report writes one line for the lanes that failed, however many they are.
+func (t *term) report(ended []*lane) {
 	var example *lane
-	failed := 0
-	for _, l := range b.lanes {
-		if l.failed() {
-			if failed++; backoff.WorthLogging(l.hold.attempts + 1) {
+	failed, unreplicated, outage := 0, 0, true
+	for _, l := range ended {
+		if unreplicated += l.unreplicated; l.failed() {
+			failed, outage = failed+1, outage && t.metOutage(l)
+			if backoff.WorthLogging(l.hold.attempts + 1) {
 				example = l
 			}
 		}
 	}
+	if unreplicated > 0 {
+		if t.unreplicatedRounds++; backoff.WorthLogging(t.unreplicatedRounds) {
+			t.log.Warn("mqsql: the broker stored messages without replicating or flushing them; they count as sent", "messages", unreplicated)
+		}
+	}
 	switch {
-	case failed > 0 && b.outage:
-		log.Warn("mqsql: the broker confirms nothing; messages wait in the outbox", "failed", failed)
+	case failed > 0 && outage:
+		t.log.Warn("mqsql: the broker confirms nothing; messages wait in the outbox", "failed", failed)
 	case example != nil:
 		r := example.rows[example.confirmed]
-		log.Error("mqsql: a message was not published; it and the later ones of its key wait in the outbox",
+		t.log.Error("mqsql: a message was not published; it and the later ones of its key wait in the outbox",
 			"seq", r.seq, "topic", r.topic, "id", r.msg.ID, "attempts", example.hold.attempts+1, "error", example.failure, "failed", failed)
 	}
 }

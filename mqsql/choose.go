@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -13,35 +14,73 @@ const (
 	// longLane is how many rows of one page make a lane worth looking past.
 	longLane = 50
 
-	// A round reads up to maxPages, and stops once it has looked past maxLongLanes.
-	maxPages     = 8
-	maxLongLanes = 64
+	// A round reads up to maxPages, and stops once it has looked past maxPassed lanes and topics.
+	maxPages  = 8
+	maxPassed = 64
 
-	// Looking past a lane reads its whole backlog, so the relay then works for this
-	// many times as long before it looks again.
-	workPerLook = 4
+	// maxExtraRows is how much longer a page may be, to see past the rows of lanes in flight.
+	maxExtraRows = 8 * maxBatchRows
+
+	// workPerScan is how many times as long the relay works between two scans as the first took.
+	workPerScan = 4
 )
+
+// throttle spaces out a query that may read a whole backlog.
+type throttle struct{ next time.Time }
+
+// run calls scan, unless the last call was too recent.
+func (t *throttle) run(scan func() error) error {
+	began := time.Now()
+	if began.Before(t.next) {
+		return nil
+	}
+	defer func() { t.next = time.Now().Add(workPerScan * time.Since(began)) }()
+	return scan()
+}
 
 // candidate is a row without its body, which is fetched only if there is room.
 type candidate struct {
 	seq              int64
 	topic, key, lane string
 	size             int
-	place            int // in its lane, from 0
+	place            int // from 0, among the rows that share its turn at the room
+}
+
+// exclusion is the rows that a page leaves out.
+type exclusion struct {
+	lanes  map[string]candidate
+	topics map[string]bool
+}
+
+func (e exclusion) len() int { return len(e.lanes) + len(e.topics) }
+
+func (e exclusion) covers(c candidate) bool {
+	_, found := e.lanes[c.lane]
+	return found || e.topics[c.topic]
 }
 
 // choose returns the new rows of a batch: of each lane the first few, in order. The
 // lanes take turns at the room, so that one key's backlog does not shut out the rest.
 func (t *term) choose(ctx context.Context) ([]candidate, error) {
-	page, err := t.oldest(ctx, nil)
-	if err == nil && !time.Now().Before(t.nextLook) {
-		began := time.Now()
-		page, err = t.lookPastLongLanes(ctx, page)
-		t.nextLook = time.Now().Add(workPerLook * time.Since(began))
+	if len(t.inFlight.lanes) == 0 {
+		t.rowsInFlight = 0
+	}
+	limit := maxBatchRows + min(t.rowsInFlight, maxExtraRows)
+	page, err := t.oldest(ctx, exclusion{}, limit)
+	if err == nil && len(page) == limit {
+		err = t.lookingPast.run(func() (err error) {
+			page, err = t.lookPast(ctx, page, limit)
+			return err
+		})
 	}
 	if err != nil {
 		return nil, err
 	}
+	seen := len(page)
+	page = slices.DeleteFunc(page, func(c candidate) bool { return t.inFlight.has(c.lane) })
+	t.rowsInFlight = seen - len(page)
+	page = slices.DeleteFunc(page, func(c candidate) bool { return t.inFlight.saturated(c.topic) })
+
 	slices.SortFunc(page, func(a, b candidate) int { return cmp.Or(cmp.Compare(a.place, b.place), cmp.Compare(a.seq, b.seq)) })
 	taken := 0
 	for room := maxBatchBytes; taken < min(len(page), maxBatchRows) && room > 0; taken++ {
@@ -50,39 +89,70 @@ func (t *term) choose(ctx context.Context) ([]candidate, error) {
 	return page[:taken], nil
 }
 
-// lookPastLongLanes adds the rows that the long lanes of a full page hide. Each page
-// starts from the oldest row again, and a lane's rows all come from one page: going
-// on from the last could skip a row that has committed meanwhile, and take its successor.
-func (s *Store) lookPastLongLanes(ctx context.Context, page []candidate) (_ []candidate, err error) {
+// lookPast adds the rows that a full page's long lanes, and its failing or stalled
+// topics, hide. Each page starts from the oldest row again, and a lane's rows all come
+// from one page: going on from the last could skip a row that has committed meanwhile,
+// and take its successor.
+func (t *term) lookPast(ctx context.Context, page []candidate, limit int) (_ []candidate, err error) {
 	var passed []candidate
-	long := map[string]candidate{}
-	for pages := 1; len(page) == maxBatchRows && pages < maxPages && len(long) < maxLongLanes; pages++ {
-		known := len(long)
-		for _, c := range page {
-			if c.place == longLane-1 {
-				long[c.lane] = c
-			}
-		}
-		if len(long) == known {
+	except := exclusion{map[string]candidate{}, map[string]bool{}}
+	for pages := 1; len(page) == limit && pages < maxPages && except.len() < maxPassed; pages++ {
+		if !t.widen(except, page) {
 			break
 		}
+		places := map[string]int{} // such a topic takes one turn, as a lane does
 		for _, c := range page {
-			if _, isLong := long[c.lane]; isLong {
+			if except.topics[c.topic] && !t.inFlight.has(c.lane) {
+				c.place = places[c.topic]
+				places[c.topic]++
+			}
+			if except.covers(c) {
 				passed = append(passed, c)
 			}
 		}
-		if page, err = s.oldest(ctx, long); err != nil {
+		if page, err = t.oldest(ctx, except, limit); err != nil {
 			return nil, err
 		}
 	}
 	return append(passed, page...), nil
 }
 
-// oldest returns a page of the rows that are not held, without the lanes in except.
-func (s *Store) oldest(ctx context.Context, except map[string]candidate) (page []candidate, err error) {
+// widen adds to except what is in the way on a page, and reports whether anything
+// was. It takes one kind at a time, as a topic's own later rows are passed with it.
+func (t *term) widen(except exclusion, page []candidate) bool {
+	known := except.len()
+	for _, c := range page {
+		if c.place == longLane-1 {
+			except.lanes[c.lane] = c
+		}
+	}
+	for _, inTheWay := range []func(candidate) bool{
+		func(c candidate) bool { return t.inFlight.saturated(c.topic) },
+		func(c candidate) bool { return t.failing[c.topic] },
+		func(c candidate) bool { return t.rowsInFlight > maxExtraRows && t.inFlight.has(c.lane) },
+	} {
+		if except.len() > known {
+			break
+		}
+		for _, c := range page {
+			if inTheWay(c) {
+				except.topics[c.topic] = true
+			}
+		}
+	}
+	return except.len() > known
+}
+
+// oldest returns a page of the rows that are not held.
+func (s *Store) oldest(ctx context.Context, except exclusion, limit int) (page []candidate, err error) {
 	var args []any
-	for _, c := range except {
+	condition := "hold = 0" + strings.Repeat(" AND ({topic} <> ? OR message_key <> ?)", len(except.lanes))
+	for _, c := range except.lanes {
 		args = append(args, c.topic, []byte(c.key))
+	}
+	if len(except.topics) > 0 {
+		among, topics := amongTopics(slices.Collect(maps.Keys(except.topics)))
+		condition, args = condition+" AND NOT ("+among+")", append(args, topics...)
 	}
 	lengths := map[string]int{}
 	err = s.query(ctx, func(rows *sql.Rows) error {
@@ -90,14 +160,12 @@ func (s *Store) oldest(ctx context.Context, except map[string]candidate) (page [
 		if err := rows.Scan(&c.seq, &c.topic, &c.key, &c.size); err != nil {
 			return err
 		}
-		c.lane = laneName(c.seq, c.topic, c.key)
-		if _, excepted := except[c.lane]; !excepted { // SQLite does not match a key that was edited into text
+		if c.lane = laneName(c.seq, c.topic, c.key); !except.covers(c) { // SQLite does not match a key that was edited into text
 			c.place = lengths[c.lane]
 			lengths[c.lane]++
 			page = append(page, c)
 		}
 		return nil
-	}, "SELECT seq, topic, message_key, LENGTH(headers) + LENGTH(body) FROM {outbox} WHERE hold = 0"+
-		strings.Repeat(" AND (topic <> ? OR message_key <> ?)", len(except))+" ORDER BY seq LIMIT ?", append(args, maxBatchRows)...)
+	}, "SELECT seq, topic, message_key, LENGTH(headers) + LENGTH(body) FROM {outbox} WHERE "+condition+" ORDER BY seq LIMIT ?", append(args, limit)...)
 	return page, err
 }

@@ -3,6 +3,8 @@ package mqsql
 import (
 	"database/sql"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -34,13 +36,14 @@ type grammar struct {
 	byHold       string // the same for the rows behind a hold
 
 	now                       string // milliseconds since 1970
+	topic                     string // the column, such that its case counts
 	insertNew, unlessPresent  string // around an insert that skips duplicates
 	serial, name, blob, table string // column types, and table options
 }
 
 var grammars = map[Dialect]grammar{
 	Postgres: {
-		quote: `"`, numbered: true, arrays: true, rowLocksOnly: sql.LevelReadCommitted,
+		quote: `"`, topic: "topic", numbered: true, arrays: true, rowLocksOnly: sql.LevelReadCommitted,
 		lockSchema:  "SELECT pg_advisory_xact_lock(470054826348)", // "mqsql" as a number
 		idleTimeout: "SET LOCAL idle_in_transaction_session_timeout = %d",
 		now:         "CAST(EXTRACT(EPOCH FROM statement_timestamp()) * 1000 AS BIGINT)",
@@ -48,13 +51,13 @@ var grammars = map[Dialect]grammar{
 		serial: "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", name: "BYTEA", blob: "BYTEA",
 	},
 	MySQL: {
-		quote: "`", sessionTimeout: true, lookUpByJoin: true, byHold: " FORCE INDEX (hold)",
+		quote: "`", topic: "CAST(topic AS BINARY)", sessionTimeout: true, lookUpByJoin: true, byHold: " FORCE INDEX (hold)",
 		now:       "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
 		insertNew: "INSERT IGNORE",
 		serial:    "BIGINT AUTO_INCREMENT PRIMARY KEY", name: "VARBINARY(767)", blob: "LONGBLOB", table: " ENGINE=InnoDB",
 	},
 	SQLite: {
-		quote:     `"`,
+		quote: `"`, topic: "topic",
 		now:       "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
 		insertNew: "INSERT", unlessPresent: " ON CONFLICT DO NOTHING",
 		serial: "INTEGER PRIMARY KEY AUTOINCREMENT", name: "BLOB", blob: "BLOB",
@@ -71,7 +74,7 @@ type statements struct {
 func newStatements(g grammar, schema, prefix string) statements {
 	words := []string{
 		" {by hold}", g.byHold, "{now}", g.now, "{insert new}", g.insertNew, " {unless present}", g.unlessPresent,
-		"{serial}", g.serial, "{name}", g.name, "{blob}", g.blob, " {table options}", g.table,
+		"{topic}", g.topic, "{serial}", g.serial, "{name}", g.name, "{blob}", g.blob, " {table options}", g.table,
 	}
 	for _, table := range []string{"state", "outbox", "holds", "inbox", "fences"} {
 		name := g.quoted(prefix + table)
@@ -128,13 +131,28 @@ func deleteByKey[T int64 | []byte](s statements, table, column string, keys []T)
 	return "DELETE FROM " + table + " WHERE " + condition, args
 }
 
-// setHold returns a template that puts rows of the outbox behind a hold.
-func (s statements) setHold(hold int64, seqs []int64) (template string, args []any) {
+// setHolds returns a template that puts rows of the outbox, by seq, behind holds.
+func (s statements) setHolds(holdOf map[int64]int64) (template string, args []any) {
+	seqs, cases := slices.Sorted(maps.Keys(holdOf)), []byte("CASE seq WHEN 0 THEN 0")
+	for _, seq := range seqs {
+		if holdOf[seq] != seq {
+			cases = fmt.Appendf(cases, " WHEN %d THEN %d", seq, holdOf[seq])
+		}
+	}
+	set := " SET hold = " + string(cases) + " ELSE seq END"
 	condition, args := among(s, "seq", seqs)
 	if s.lookUpByJoin {
-		return "UPDATE " + joinKeys("{outbox}", "seq", seqs) + " SET hold = ?", append(args, hold)
+		return "UPDATE " + joinKeys("{outbox}", "seq", seqs) + set, args
 	}
-	return "UPDATE {outbox} SET hold = ? WHERE " + condition, append([]any{hold}, args...)
+	return "UPDATE {outbox}" + set + " WHERE " + condition, args
+}
+
+// amongTopics returns the condition that a row of the outbox is for one of the topics.
+func amongTopics(topics []string) (condition string, args []any) {
+	for _, topic := range topics {
+		args = append(args, topic)
+	}
+	return "{topic} IN (?" + strings.Repeat(", ?", len(topics)-1) + ")", args
 }
 
 func joinKeys[T int64 | []byte](table, column string, keys []T) string {

@@ -2,14 +2,21 @@ package mqsql
 
 import (
 	"context"
-	"database/sql"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/mq/mq/internal/backoff"
 )
 
-const maxErrorSize = 1 << 10
+const (
+	maxErrorSize = 1 << 10
+
+	// A message that a full queue rejected has reached the other groups, and each retry
+	// reaches them again. So its wait starts longer, and grows fourfold.
+	rejectedWait    = 10 * time.Second
+	maxRejectedWait = 24 * time.Hour
+)
 
 var holdBackoff = backoff.Policy{First: time.Second, Max: 5 * time.Minute}
 
@@ -21,102 +28,64 @@ type hold struct {
 	attempts int
 }
 
-// applyHolds stops the lanes of b that are held, and adds the retries that are due.
-func (s *Store) applyHolds(ctx context.Context, b *batch) error {
-	var untilRetry sql.NullInt64
-	if err := s.queryRow(ctx, "SELECT MIN(retry_at) - {now} FROM {holds}").Scan(&untilRetry); err != nil || !untilRetry.Valid {
-		return err
+// updateHolds places, prolongs or lifts the holds on lanes, as their publishing went.
+// It takes few statements, since a whole batch may have failed.
+func (t *term) updateHolds(ctx context.Context, tx Execer, ended []*lane) error {
+	var outdated []int64
+	var placed [][]any
+	holdOf := map[int64]int64{} // by seq
+	for _, l := range ended {
+		h := l.hold
+		switch {
+		case l.retry && l.confirmed == len(l.rows):
+			outdated = append(outdated, h.id)
+			if l.confirmed == 1 && l.name == laneName(l.rows[0].seq, "", "") {
+				continue // no row is behind one with no key
+			}
+			if _, err := t.exec(ctx, tx, "UPDATE {outbox} {by hold} SET hold = 0 WHERE hold = ?", h.id); err != nil {
+				return err
+			}
+			continue
+		case l.failed():
+			seq := l.rows[l.confirmed].seq
+			if h.id == 0 {
+				h.id, holdOf[seq] = seq, seq
+			}
+			attempts, wait := t.backOff(l)
+			reason := l.failure.Error()
+			reason = strings.ToValidUTF8(reason[:min(len(reason), maxErrorSize)], "")
+			outdated = append(outdated, h.id)
+			placed = append(placed, []any{h.id, []byte(l.name), seq, attempts, wait.Milliseconds(), []byte(reason)})
+		}
+		for _, seq := range l.waiting {
+			holdOf[seq] = h.id
+		}
 	}
-	if err := s.stopHeldLanes(ctx, b); err != nil || untilRetry.Int64 > 0 {
-		return err
-	}
-	return s.addRetries(ctx, b)
-}
 
-func (s *Store) stopHeldLanes(ctx context.Context, b *batch) error {
-	if len(b.lanes) == 0 {
-		return nil
+	if err := deleteRows(ctx, t.Store, tx, "{holds}", "id", outdated); err != nil {
+		return err
 	}
-	var names [][]byte
-	for name := range b.lanes {
-		names = append(names, []byte(name))
-	}
-	condition, args := among(s.sql, "lane", names)
-	return s.query(ctx, func(rows *sql.Rows) error {
-		var name string
-		var h hold
-		if err := rows.Scan(&name, &h.id, &h.attempts); err != nil {
+	for part := range slices.Chunk(placed, maxInsertRows) {
+		values := strings.Repeat(", (?, ?, ?, ?, {now} + ?, ?)", len(part))[len(", "):]
+		if _, err := t.exec(ctx, tx, "INSERT INTO {holds} (id, lane, seq, attempts, retry_at, last_error) VALUES "+values, slices.Concat(part...)...); err != nil {
 			return err
 		}
-		l := b.lane(name)
-		l.hold, l.waiting, l.seqs = h, l.seqs, nil
-		return nil
-	}, "SELECT lane, id, attempts FROM {holds} WHERE "+condition, args...)
-}
-
-func (s *Store) addRetries(ctx context.Context, b *batch) error {
-	const ofFirstRow = " FROM {outbox} o WHERE o.hold = h.id ORDER BY o.seq LIMIT 1"
-	room := int64(maxBatchBytes)
-	return s.query(ctx, func(rows *sql.Rows) error {
-		var name string
-		var h hold
-		var seq, size sql.NullInt64
-		if err := rows.Scan(&name, &h.id, &h.attempts, &seq, &size); err != nil || room <= 0 {
-			return err
-		}
-		room -= size.Int64
-		l := b.lane(name)
-		if l.hold, l.retry = h, true; seq.Valid {
-			l.seqs = []int64{seq.Int64}
-		}
-		return nil
-	}, "SELECT h.lane, h.id, h.attempts, (SELECT o.seq"+ofFirstRow+"), (SELECT LENGTH(o.headers) + LENGTH(o.body)"+ofFirstRow+")"+
-		" FROM {holds} h WHERE h.retry_at <= {now} ORDER BY h.retry_at LIMIT ?", maxBatchRows)
-}
-
-// updateHold places, prolongs or lifts the hold on a lane, as its round went.
-func (s *Store) updateHold(ctx context.Context, tx Execer, name string, l *lane, outage bool) error {
-	switch {
-	case l.retry && l.confirmed == len(l.rows):
-		if _, err := s.exec(ctx, tx, "UPDATE {outbox} {by hold} SET hold = 0 WHERE hold = ?", l.hold.id); err != nil {
-			return err
-		}
-		return deleteRows(ctx, s, tx, "{holds}", "id", []int64{l.hold.id})
-	case l.failed():
-		return s.placeHold(ctx, tx, name, l, outage)
 	}
-	return s.putBehind(ctx, tx, l.hold, l.waiting)
-}
-
-func (s *Store) placeHold(ctx context.Context, tx Execer, name string, l *lane, outage bool) error {
-	h, seq := l.hold, l.rows[l.confirmed].seq
-	if h.id == 0 {
-		h.id = seq
-	}
-	wait := holdBackoff.First
-	if !outage { // which is no fault of this message, and must not delay it afterwards
-		h.attempts++
-		wait = holdBackoff.After(h.attempts)
-	}
-	reason := l.failure.Error()
-	reason = strings.ToValidUTF8(reason[:min(len(reason), maxErrorSize)], "")
-
-	if err := deleteRows(ctx, s, tx, "{holds}", "id", []int64{h.id}); err != nil {
-		return err
-	}
-	_, err := s.exec(ctx, tx, "INSERT INTO {holds} (id, lane, seq, attempts, retry_at, last_error) VALUES (?, ?, ?, ?, {now} + ?, ?)",
-		h.id, []byte(name), seq, h.attempts, wait.Milliseconds(), []byte(reason))
-	if err != nil {
-		return err
-	}
-	return s.putBehind(ctx, tx, h, append([]int64{seq}, l.waiting...))
-}
-
-func (s *Store) putBehind(ctx context.Context, tx Execer, h hold, seqs []int64) error {
-	if len(seqs) == 0 {
+	if len(holdOf) == 0 {
 		return nil
 	}
-	template, args := s.sql.setHold(h.id, seqs)
-	_, err := s.exec(ctx, tx, template, args...)
+	template, args := t.sql.setHolds(holdOf)
+	_, err := t.exec(ctx, tx, template, args...)
 	return err
+}
+
+// backOff returns how many attempts a failed lane has used, and the wait for its next.
+func (t *term) backOff(l *lane) (attempts int, wait time.Duration) {
+	switch attempts = l.hold.attempts; {
+	case t.metOutage(l): // which is no fault of this message, and must not delay it afterwards
+		return attempts, holdBackoff.First
+	case l.rejected():
+		return attempts + 1, min(rejectedWait<<(2*min(attempts, 7)), maxRejectedWait)
+	}
+	return attempts + 1, holdBackoff.After(attempts + 1)
 }

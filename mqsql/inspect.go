@@ -33,7 +33,7 @@ func (s *Store) Backlog(ctx context.Context) (Backlog, error) {
 
 // StuckMessage is a message in the outbox whose last publish failed.
 type StuckMessage struct {
-	// Seq is its row in the outbox table, and what [Store.Discard] takes.
+	// Seq is its row in the outbox table, and what [Store.Retry] and [Store.Discard] take.
 	Seq            int64
 	Topic, ID, Key string
 	// Attempts leaves out those made while the broker was down.
@@ -44,8 +44,9 @@ type StuckMessage struct {
 }
 
 // Stuck lists up to limit messages whose last publish failed, the oldest first. The
-// relay keeps trying each, at waits that double from 1 s to 5 minutes, so mending
-// the cause is enough: a permission, say, or the broker's size limit.
+// relay keeps trying each, so mending the cause is enough: a permission, say, or a
+// full queue. The waits double from 1 s to 5 minutes. After [mq.ErrRejected] they grow
+// fourfold from 10 s to a day, since the other groups get the message at every try.
 func (s *Store) Stuck(ctx context.Context, limit int) ([]StuckMessage, error) {
 	if err := require(limit > 0, "Stuck needs a positive limit"); err != nil {
 		return nil, err
@@ -66,21 +67,35 @@ func (s *Store) Stuck(ctx context.Context, limit int) ([]StuckMessage, error) {
 	return stuck, nil
 }
 
+// Retry ends the wait of a [StuckMessage], once its cause has been mended. A seq that
+// is not stuck, or no longer, is [mq.ErrInvalid].
+func (s *Store) Retry(ctx context.Context, seq int64) error {
+	// The time is one that it cannot have already, as MySQL counts only changed rows.
+	if err := s.changeStuck(ctx, seq, "retry_at = CASE retry_at WHEN 0 THEN 1 ELSE 0 END", nil); err != nil {
+		return fmt.Errorf("mqsql: retry row %d: %w", seq, err)
+	}
+	return nil
+}
+
 // Discard deletes a [StuckMessage] for good, which lets the rest of its key go. A
 // seq that is not stuck, or no longer, is [mq.ErrInvalid].
 func (s *Store) Discard(ctx context.Context, seq int64) error {
-	err := s.transact(ctx, func(tx Execer) error {
-		stuck, err := s.exec(ctx, tx, "UPDATE {holds} SET seq = 0, attempts = 0, retry_at = 0 WHERE seq = ? AND seq > 0", seq)
+	if err := s.changeStuck(ctx, seq, "seq = 0, attempts = 0, retry_at = 0", []int64{seq}); err != nil {
+		return fmt.Errorf("mqsql: discard row %d: %w", seq, err)
+	}
+	return nil
+}
+
+// changeStuck makes assignments in the hold of a stuck row, and deletes rows with it.
+func (s *Store) changeStuck(ctx context.Context, seq int64, assignments string, deleted []int64) error {
+	return s.transact(ctx, func(tx Execer) error {
+		stuck, err := s.exec(ctx, tx, "UPDATE {holds} SET "+assignments+" WHERE seq = ? AND seq > 0", seq)
 		if err != nil {
 			return err
 		}
 		if stuck == 0 {
 			return fmt.Errorf("%w: it is not a stuck message", mq.ErrInvalid)
 		}
-		return deleteRows(ctx, s, tx, "{outbox}", "seq", []int64{seq})
+		return deleteRows(ctx, s, tx, "{outbox}", "seq", deleted)
 	})
-	if err != nil {
-		return fmt.Errorf("mqsql: discard row %d: %w", seq, err)
-	}
-	return nil
 }

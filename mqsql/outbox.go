@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/internal/origin"
 )
 
 // One insert stays within every database's limits on parameters and packets.
@@ -20,8 +21,8 @@ const (
 )
 
 // Enqueue writes msg to the outbox in tx, and returns its ID. Once tx has committed,
-// a [Store.Relay] publishes it, at least once. No broker is needed until then. A
-// delay counts from this call. msg is not changed.
+// a [Store.Relay] publishes it, at least once. No broker is needed until then. Its
+// timestamp and any delay are from this call. msg is not changed.
 //
 // Messages of one topic and key are published in the order of their enqueueing,
 // unless their transactions overlap. To order those too, lock the row that the key
@@ -38,10 +39,10 @@ func (s *Store) Enqueue(ctx context.Context, tx Execer, topic string, msg mq.Mes
 // invalid none is written, and the error gives its index. After any other error,
 // roll tx back.
 func (s *Store) EnqueueBatch(ctx context.Context, tx Execer, topic string, msgs []mq.Message) (ids []string, err error) {
-	return s.enqueue(ctx, tx, topic, slices.Clone(msgs), func(i int, err error) error { return fmt.Errorf("message %d: %w", i, err) })
+	return s.enqueue(ctx, tx, topic, msgs, func(i int, err error) error { return fmt.Errorf("message %d: %w", i, err) })
 }
 
-// enqueue may change the elements of msgs. blame words the error of a bad one.
+// enqueue has blame word the error of a bad message.
 func (s *Store) enqueue(ctx context.Context, tx Execer, topic string, msgs []mq.Message, blame func(int, error) error) (ids []string, err error) {
 	var waiting []func(error)
 	defer func() {
@@ -50,28 +51,31 @@ func (s *Store) enqueue(ctx context.Context, tx Execer, topic string, msgs []mq.
 		}
 	}()
 	now := time.Now()
-	for i := range msgs {
-		if waiting, err = s.compose(ctx, topic, &msgs[i], waiting); err != nil {
+	rows := make([]row, len(msgs))
+	for i, msg := range msgs {
+		generated := ""
+		if msg.ID == "" {
+			generated = mq.NewID()
+			msg.ID = generated
+		}
+		if waiting, err = s.compose(ctx, topic, &msg, waiting); err != nil {
 			return nil, blame(i, err)
 		}
-		ids = append(ids, msgs[i].ID)
+		ids, rows[i] = append(ids, msg.ID), row{topic: topic, msg: msg, generatedID: msg.ID == generated}
 	}
-	for len(msgs) > 0 {
-		written, err := s.insert(ctx, tx, topic, msgs, now)
+	for len(rows) > 0 {
+		written, err := s.insert(ctx, tx, rows, now)
 		if err != nil {
 			return nil, fmt.Errorf("mqsql: enqueue: %w", err)
 		}
-		msgs = msgs[written:]
+		rows = rows[written:]
 	}
 	return ids, nil
 }
 
-// compose gives msg its ID, passes it through the middleware and checks it. It adds
+// compose passes msg through the middleware and checks it. It adds
 // to waiting those that want to hear the result.
 func (s *Store) compose(ctx context.Context, topic string, msg *mq.Message, waiting []func(error)) ([]func(error), error) {
-	if msg.ID == "" {
-		msg.ID = mq.NewID()
-	}
 	if len(s.middleware) > 0 {
 		headers := map[string]string{}
 		maps.Copy(headers, msg.Headers)
@@ -89,16 +93,18 @@ func (s *Store) compose(ctx context.Context, topic string, msg *mq.Message, wait
 	return waiting, msg.Validate(topic)
 }
 
-// insert writes as many of msgs as suit one statement.
-func (s *Store) insert(ctx context.Context, tx Execer, topic string, msgs []mq.Message, now time.Time) (written int, err error) {
+// insert writes as many of rows as suit one statement.
+func (s *Store) insert(ctx context.Context, tx Execer, rows []row, now time.Time) (written int, err error) {
 	var args []any
 	size := 0
-	for _, msg := range msgs[:min(len(msgs), maxInsertRows)] {
-		headers := []byte{}
+	for _, r := range rows[:min(len(rows), maxInsertRows)] {
+		msg, headers := r.msg, []byte{}
 		if len(msg.Headers) > 0 {
 			if headers, err = json.Marshal(msg.Headers); err != nil {
 				return 0, err
 			}
+		} else if !r.generatedID && looksGenerated(msg.ID) {
+			headers = []byte("{}")
 		}
 		if size += len(headers) + len(msg.Body); size > maxInsertBytes && written > 0 {
 			break
@@ -106,7 +112,7 @@ func (s *Store) insert(ctx context.Context, tx Execer, topic string, msgs []mq.M
 		if msg.Body == nil {
 			msg.Body = []byte{} // nil would be NULL
 		}
-		args = append(args, deliverAt(&msg, now), topic, []byte(msg.ID), []byte(msg.Key), []byte(msg.Tag), headers, msg.Body)
+		args = append(args, deliverAt(&msg, now), r.topic, []byte(msg.ID), []byte(msg.Key), []byte(msg.Tag), headers, msg.Body)
 		written++
 	}
 	values := strings.Repeat(", ({now}, ?, ?, ?, ?, ?, ?, ?)", written)[len(", "):]
@@ -128,10 +134,27 @@ func deliverAt(msg *mq.Message, now time.Time) int64 {
 
 // row is a message in the outbox.
 type row struct {
-	seq    int64
-	topic  string
-	msg    mq.Message
-	broken error // why it cannot be read, after an edit by hand
+	seq         int64
+	topic       string
+	msg         mq.Message
+	enqueuedAt  time.Time
+	generatedID bool
+	size        int   // in memory, roughly
+	broken      error // why it cannot be read, after an edit by hand
+}
+
+// rowOverhead is what a row takes in memory besides its headers and body.
+const rowOverhead = 256
+
+// looksGenerated reports whether id has the form of [mq.NewID]. Such an ID is the
+// library's own in a row whose headers are empty. For a user's they are at least {}.
+func looksGenerated(id string) bool {
+	return len(id) == 32 && strings.Trim(id, "0123456789abcdef") == ""
+}
+
+// withOrigin returns the context to publish r in.
+func (r *row) withOrigin(ctx context.Context, chain *origin.Chain) context.Context {
+	return origin.With(ctx, origin.Origin{ID: r.msg.ID, Generated: r.generatedID, Timestamp: r.enqueuedAt, Chain: chain})
 }
 
 // load returns those of the rows that still exist.
@@ -143,11 +166,13 @@ func (s *Store) load(ctx context.Context, seqs []int64) (map[int64]*row, error) 
 	condition, args := among(s.sql, "seq", seqs)
 	return loaded, s.query(ctx, func(rows *sql.Rows) error {
 		var r row
-		var due int64
+		var enqueued, due int64
 		var headers []byte
-		if err := rows.Scan(&r.seq, &due, &r.topic, &r.msg.ID, &r.msg.Key, &r.msg.Tag, &headers, &r.msg.Body); err != nil {
+		if err := rows.Scan(&r.seq, &enqueued, &due, &r.topic, &r.msg.ID, &r.msg.Key, &r.msg.Tag, &headers, &r.msg.Body); err != nil {
 			return err
 		}
+		r.enqueuedAt, r.size = time.UnixMilli(enqueued), rowOverhead+len(headers)+len(r.msg.Body)
+		r.generatedID = len(headers) == 0 && looksGenerated(r.msg.ID)
 		if due != 0 {
 			r.msg.DeliverAt = time.UnixMilli(due)
 		}
@@ -158,5 +183,5 @@ func (s *Store) load(ctx context.Context, seqs []int64) (map[int64]*row, error) 
 		}
 		loaded[r.seq] = &r
 		return nil
-	}, "SELECT seq, deliver_at, topic, message_id, message_key, tag, headers, body FROM {outbox} WHERE "+condition, args...)
+	}, "SELECT seq, enqueued_at, deliver_at, topic, message_id, message_key, tag, headers, body FROM {outbox} WHERE "+condition, args...)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -11,9 +12,14 @@ import (
 	"github.com/mq/mq/internal/backoff"
 )
 
-// stopGrace is how long a relay that is told to stop waits for its confirms, and
-// then again for the database.
-const stopGrace = 2 * time.Second
+const (
+	// stopGrace is how long a relay that is told to stop waits for its confirms, and
+	// then again for the database.
+	stopGrace = 2 * time.Second
+
+	// maxRoundWait is how long a round waits for its lanes. A later round records the rest.
+	maxRoundWait = 250 * time.Millisecond
+)
 
 var errDeposed = errors.New("another relay has taken over")
 
@@ -24,14 +30,17 @@ var errDeposed = errors.New("another relay has taken over")
 // Run one in every process: one of them works, and the others stand by. A row is
 // deleted only after its confirm, so a crash repeats messages and loses none.
 //
-// A message that fails stays in the outbox, and is retried with backoff. It holds
-// up the later messages of its topic and key, and no others: see [Store.Stuck].
+// A message that fails stays in the outbox, and is retried with backoff. Like one that
+// gets no answer, it holds up the later messages of its topic and key: see [Store.Stuck].
 func (s *Store) Relay(ctx context.Context, producer mq.Producer) error {
 	if err := require(producer != nil, "Relay needs a producer"); err != nil {
 		return err
 	}
 	for failures := 0; ctx.Err() == nil; {
-		t := &term{Store: s, producer: producer, name: mq.NewID()}
+		t := &term{
+			Store: s, producer: producer, name: mq.NewID(),
+			inFlight: newInFlight(), failing: map[string]bool{}, rejecting: map[string]time.Time{},
+		}
 		won, err := t.win(ctx)
 		if won {
 			if err := t.serve(ctx); errors.Is(err, mq.ErrClosed) {
@@ -58,14 +67,22 @@ func (s *Store) logFailure(ctx context.Context, failures int, err error) {
 // term is one relay's time as the working one.
 //
 // Its lease only saves duplicates. Order does not rest on it: even a relay that
-// has been deposed unawares sends a message only after the confirm of the one
+// has been deposed unawares stores a message only after the one
 // before it, and it can record nothing.
 type term struct {
 	*Store
 	producer mq.Producer
 	name     string
 
-	nextLook time.Time // when it may next look past long lanes
+	inFlight     *inFlight
+	rowsInFlight int // among those last seen; a page is longer by as many
+
+	lastAnswer time.Time            // when the broker last confirmed or refused a message
+	failing    map[string]bool      // the topics whose last publish failed
+	rejecting  map[string]time.Time // those with a full queue, and when one retry may go
+
+	lookingPast, retrying throttle
+	unreplicatedRounds    int
 }
 
 // The beats make every renewal a change, as MySQL counts only changed rows.
@@ -105,17 +122,25 @@ func (t *term) serve(ctx context.Context) error {
 	defer renewing.Wait()
 	defer end(nil)
 
+	// What is under way when ctx ends is seen through, so that a clean stop repeats nothing.
+	publishing, cancel := outlast(ctx, stopGrace)
+	defer cancel()
+	recording, cancel := outlast(ctx, 2*stopGrace)
+	defer cancel()
+	publish := func(l *lane) { l.publish(publishing, ctx.Done(), t.producer) }
+
+	err := t.persist(ctx, t.recallRejections)
 	quiet := backoff.Policy{First: min(2*time.Millisecond, t.poll), Max: t.poll}
-	for idle := 0; ctx.Err() == nil; {
-		worked, err := t.round(ctx)
-		if errors.Is(err, mq.ErrClosed) || errors.Is(err, errDeposed) {
-			return err
-		}
-		if idle++; worked {
+	for idle := 1; err == nil && ctx.Err() == nil; idle++ {
+		ended := t.round(ctx, publish, quiet.After(idle))
+		if err = t.settle(recording, ended); len(ended) > 0 {
 			idle = 0
-		} else {
-			_ = backoff.Sleep(ctx, quiet.After(idle))
 		}
+	}
+	end(err)
+	last := t.settle(recording, t.inFlight.await(context.WithoutCancel(ctx), len(t.inFlight.lanes), time.Time{}))
+	if errors.Is(err, mq.ErrClosed) || errors.Is(last, mq.ErrClosed) {
+		return mq.ErrClosed
 	}
 	if cause := context.Cause(ctx); errors.Is(cause, errDeposed) {
 		return cause
@@ -130,29 +155,43 @@ func (t *term) resign(ctx context.Context) {
 	_, _ = t.exec(ctx, t.db, "UPDATE {state} SET relay = '', relay_until = 0 WHERE relay = ?", t.name)
 }
 
-// round reads a batch, publishes it and records the results.
-func (t *term) round(ctx context.Context) (worked bool, err error) {
-	var b *batch
-	err = t.persist(ctx, func(ctx context.Context) (err error) {
+// round starts a batch, and returns the lanes, of any round, that have ended. With
+// nothing to start, it waits for the idle time or until a lane ends.
+func (t *term) round(ctx context.Context, publish func(*lane), idle time.Duration) (ended []*lane) {
+	var b batch
+	err := t.persist(ctx, func(ctx context.Context) (err error) {
 		b, err = t.read(ctx)
 		return err
 	})
-	if err != nil || len(b.lanes) == 0 {
-		return false, err
+	if err != nil { // ctx has ended
+		return nil
 	}
-
-	// What is under way when ctx ends is seen through, so that a clean stop repeats nothing.
-	publishing, cancel := outlast(ctx, stopGrace)
-	defer cancel()
-	recording, cancel := outlast(ctx, 2*stopGrace)
-	defer cancel()
-
-	closed := b.publish(publishing, ctx.Done(), t.producer)
-	if err := t.persist(recording, func(ctx context.Context) error { return t.record(ctx, b) }); err != nil {
-		return false, err
+	wait, wanted, since := idle, 1, time.Time{}
+	if len(b) > 0 {
+		wait, wanted, since = maxRoundWait, len(b), time.Now()
 	}
-	b.logFailures(t.log)
-	return true, closed
+	for _, l := range b {
+		t.inFlight.start(l, publish)
+	}
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	return t.inFlight.await(ctx, wanted, since)
+}
+
+// settle records the results of lanes. It returns [mq.ErrClosed] if they met that.
+func (t *term) settle(ctx context.Context, ended []*lane) error {
+	if len(ended) == 0 {
+		return nil
+	}
+	t.learn(ended)
+	if err := t.persist(ctx, func(ctx context.Context) error { return t.record(ctx, ended) }); err != nil {
+		return err
+	}
+	t.report(ended)
+	if slices.ContainsFunc(ended, func(l *lane) bool { return errors.Is(l.failure, mq.ErrClosed) }) {
+		return mq.ErrClosed
+	}
+	return nil
 }
 
 // persist repeats a step until the database takes it. A try that hangs is given up

@@ -64,7 +64,7 @@ func TestALateCommitIsNeitherSkippedNorWaitedFor(t *testing.T) {
 		var refused atomic.Bool
 		p := &recorder{before: func(_ context.Context, msg mq.Message) error {
 			if msg.Key == "held" && !refused.Swap(true) {
-				return mq.ErrRejected
+				return mq.ErrDenied
 			}
 			return nil
 		}}

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/internal/origin"
 )
 
 // FenceHeader is added by [Store.Send] to a message whose ID the caller chose. Such
@@ -47,17 +48,26 @@ var fencePattern = regexp.MustCompile(`^sql-(\d{1,18})-([0-9a-f]{32})$`)
 // transaction that first sent it. Both are stored in brokers, and must never change.
 const topicMark = "00000001"
 
+// A fence that begins with tokenMark is also its transaction's token, which a forward
+// does not keep even on the same topic. It is stored in brokers, and must never change.
+const tokenMark = "sql-0"
+
 func topicDigits(topic string) string {
 	return fmt.Sprintf("%s%08x", topicMark, crc32.ChecksumIEEE([]byte(topic)))
 }
 
 func newFence(now time.Time, topic string) fence {
-	return fence{fmt.Sprintf("sql-%d-%s%.16s", now.UnixMilli(), topicDigits(topic), mq.NewID()), now.UnixMilli()}
+	return fence{fmt.Sprintf("%s%d-%s%.16s", tokenMark, now.UnixMilli(), topicDigits(topic), mq.NewID()), now.UnixMilli()}
 }
 
 func fenceOf(p *mq.Prepared) (fence, error) {
-	match := fencePattern.FindStringSubmatch(cmp.Or(p.Headers[FenceHeader], p.ID))
-	if match == nil || strings.HasPrefix(match[2], topicMark) && !strings.HasPrefix(match[2], topicDigits(p.Topic)) {
+	id := cmp.Or(p.Headers[FenceHeader], p.ID)
+	if fencePattern.MatchString(p.Token) && strings.HasPrefix(p.Token, tokenMark) {
+		id = p.Token // a middleware may have replaced the ID
+	}
+	match := fencePattern.FindStringSubmatch(id)
+	if match == nil || strings.HasPrefix(match[2], topicMark) && !strings.HasPrefix(match[2], topicDigits(p.Topic)) ||
+		strings.HasPrefix(id, tokenMark) && p.Token != "" && p.Token != id {
 		return fence{}, errors.New("mqsql: the message did not come from Store.Send, so its outcome is not recorded here")
 	}
 	createdAt, err := strconv.ParseInt(match[1], 10, 64)
@@ -93,9 +103,11 @@ func (s *Store) Send(ctx context.Context, producer mq.TxProducer, topic string, 
 	}
 	f := newFence(time.Now(), topic)
 	f.mark(&msg)
+	sending := origin.With(ctx, origin.Origin{ID: msg.ID, Generated: msg.ID == f.id, Token: f.id})
 
 	var failure error
-	id, err = producer.Send(ctx, topic, msg, func(ctx context.Context, id string) error {
+	id, err = producer.Send(sending, topic, msg, func(ctx context.Context, id string) error {
+		ctx = origin.With(ctx, origin.Origin{}) // the work may send another message of this ID
 		var state mq.TxState
 		state, failure = s.runFenced(ctx, f, func(tx *sql.Tx) error { return work(ctx, tx, id) })
 		switch state {
