@@ -10,15 +10,16 @@ import (
 	"strings"
 	"time"
 
-	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/backoff"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
 const (
-	// mourning is how long a departed session keeps its locks where haste could
-	// do harm: an ordered member needs time to stop, and proxies to share their lists.
+	// mourning is how long a departed session keeps its locks. Its member may come back
+	// for its queues, an ordered one needs time to stop, and proxies to share their lists.
 	mourning = 500 * time.Millisecond
+	// reunion is how long a member that has reconnected waits for the others to do so.
+	reunion = 3 * time.Second
 
 	idleMark = "idle"
 )
@@ -86,7 +87,7 @@ func allot(topics [][]queueID, broker string, members map[int64]identity, self i
 // enrol makes a new session a member of the group.
 func (m *member) enrol(ctx context.Context) error {
 	r := m.receiver
-	m.self, m.beaten, m.locked = identity{receiver: r.id, session: newID()}, time.Time{}, map[queueID]bool{}
+	m.self, m.beaten, m.locked = identity{receiver: r.id, session: newID() | keepsJournal}, time.Time{}, map[queueID]bool{}
 	for began := time.Now(); ; {
 		_, _, err := m.muster(ctx)
 		if err == nil {
@@ -104,6 +105,7 @@ func (m *member) enrol(ctx context.Context) error {
 			return err
 		}
 	}
+	m.awaited, m.awaitedUntil = maps.Clone(m.peers), time.Now().Add(reunion)
 	// Whoever joined last may have died with a lock that it had not yet signed for.
 	for _, queues := range m.listed() {
 		if len(queues) > 0 {
@@ -188,7 +190,7 @@ func (m *member) bury(ctx context.Context, members map[int64]identity, queues []
 	for session, missed := range m.suspects {
 		switch {
 		case live[session]:
-		case (r.mode == driver.Ordered || r.client.proxied) && (missed.IsZero() || time.Since(missed) < mourning):
+		case missed.IsZero() || time.Since(missed) < mourning:
 			if mourned = true; missed.IsZero() {
 				m.suspects[session] = time.Now()
 			}
@@ -219,6 +221,12 @@ func (m *member) balance(ctx context.Context) (time.Duration, error) {
 	if err != nil {
 		return balancePeriod, err
 	}
+	maps.DeleteFunc(m.awaited, func(receiver int64, _ identity) bool {
+		_, listed := members[receiver]
+		return listed || time.Now().After(m.awaitedUntil)
+	})
+	maps.Copy(members, m.awaited)
+	m.peers = members
 	refused, err := m.claim(ctx, allot(topics, m.broker.name, members, r.id))
 	if err != nil {
 		return balancePeriod, err
@@ -283,10 +291,5 @@ func (m *member) claim(ctx context.Context, wanted []queueID) (refused []queueID
 			refused = append(refused, id)
 		}
 	}
-	return refused, m.start(taken, func(id queueID) (int64, error) {
-		if err := m.control.storeOffset(ctx, queueID{id.topic, ownerSlots + id.index}, r.name, m.self.session); err != nil {
-			return 0, err
-		}
-		return m.resumeAt(ctx, id)
-	})
+	return refused, m.start(taken, func(id queueID) (resumption, error) { return m.resume(ctx, id) })
 }

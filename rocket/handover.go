@@ -6,7 +6,10 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"strconv"
 	"time"
+
+	"github.com/apache/rocketmq-client-go/v2/primitive"
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/rocket/internal/remoting"
@@ -21,6 +24,7 @@ const releaseGrace = 200 * time.Millisecond
 func (m *member) tend(ctx context.Context) (busy bool, err error) {
 	r := m.receiver
 	var chores []func() error
+	now := time.Now()
 	r.mu.Lock()
 	for _, q := range m.queues {
 		// An idle receiver is about to release what it has not started. Withdrawing
@@ -34,15 +38,18 @@ func (m *member) tend(ctx context.Context) (busy bool, err error) {
 			q.settled = r.inbox.Withdraw(q.source)
 		}
 		busy = busy || q.unwanted || q.settled != nil || len(q.released) > 0
-		switch floor := q.floor(); {
+		switch {
 		case isClosed(q.settled):
 			chores = append(chores, func() error { return m.giveUp(ctx, q) })
 		case len(q.released) > 0 && q.settled == nil && time.Since(q.releasedAt) >= releaseGrace:
 			offsets := q.released
 			q.released = nil
 			chores = append(chores, func() error { return m.passOn(ctx, q, offsets) })
-		case floor != q.stored && !m.private():
-			chores = append(chores, func() error { return m.store(ctx, q, floor) })
+		case !m.private():
+			write, soon := q.nextSave(now)
+			if busy = busy || soon; write != nil {
+				chores = append(chores, func() error { return write(ctx) })
+			}
 		}
 	}
 	r.lend()
@@ -59,21 +66,9 @@ func isClosed(c <-chan struct{}) bool {
 	}
 }
 
-// store is the only way in which an offset is written. One that rode on a pull
-// could overtake the last, and undo it.
-func (m *member) store(ctx context.Context, q *queue, offset int64) error {
-	r := m.receiver
-	err := m.control.storeOffset(ctx, q.queueID, r.name, offset)
-	if err == nil {
-		r.mu.Lock()
-		q.stored = offset
-		r.mu.Unlock()
-	}
-	return err
-}
-
-// giveUp hands over a queue that has been stopped. Its offset can pass a message
-// that is unfinished only once that has been copied; an ordered group replays instead.
+// giveUp hands over a queue that has been stopped. Its offset can pass a message that
+// is unfinished only once that has been copied, which an ordered group cannot do. The
+// checkpoint then says what is finished beyond it.
 func (m *member) giveUp(ctx context.Context, q *queue) error {
 	r := m.receiver
 	r.mu.Lock()
@@ -81,21 +76,30 @@ func (m *member) giveUp(ctx context.Context, q *queue) error {
 	r.mu.Unlock()
 	if r.mode == driver.Shared {
 		if _, err := m.requeue(ctx, q, holes); err != nil && ctx.Err() == nil {
-			r.client.cfg.Logger.Warn("mq: cannot copy an unfinished message, so those behind it will be repeated", q.attributes("error", err)...)
+			r.client.cfg.Logger.Warn("mq: cannot copy an unfinished message, so the stored offset stays behind it", q.attributes("error", err)...)
 		}
 	}
-	r.mu.Lock()
-	floor := q.floor()
-	r.mu.Unlock()
-	if err := m.store(ctx, q, floor); err != nil {
+	offset, reset, err := q.findReset(ctx)
+	if err != nil {
 		return err
 	}
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	keep := !q.unwanted && q.rewinding && m.queues[q.queueID] == q
-	if q.forget(); keep {
-		m.newQueue(q.queueID, floor)
+	c, served := q.checkpoint(false), m.queues[q.queueID] == q
+	if reset {
+		c, q.stored = checkpoint{floor: offset}, offset
 	}
+	r.mu.Unlock()
+	if !served { // a reset has put another in its place
+		return nil
+	}
+	_, err = q.journal.save(ctx, m.control, c, q.stored)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if err != nil {
+		q.stored = unsure
+		return err
+	}
+	q.forget(false)
 	signal(m.changed) // to unlock it, or take it again
 	return nil
 }
@@ -110,7 +114,7 @@ func (m *member) leave(ctx context.Context) error {
 			r.inbox.Lost(q.source)
 		}
 		if q.stop(); m.private() {
-			q.forget()
+			q.forget(false)
 		}
 	}
 	r.mu.Unlock()
@@ -148,8 +152,8 @@ func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread
 	r := m.receiver
 	slices.Sort(offsets)
 	for len(offsets) > 0 {
-		got, failure := m.control.read(ctx, q.queueID, r.name, offsets[0], int(min(offsets[len(offsets)-1]-offsets[0]+1, pullCount)))
-		if failure == nil && (got.reset || got.next <= offsets[0]) {
+		got, failure := m.control.read(ctx, q.queueID, cmp.Or(r.members, r.name), offsets[0], int(min(offsets[len(offsets)-1]-offsets[0]+1, pullCount)))
+		if failure == nil && got.next <= offsets[0] {
 			r.mu.Lock()
 			defer r.mu.Unlock()
 			if got.moved && !q.stopped {
@@ -163,9 +167,13 @@ func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread
 		n, _ := slices.BinarySearch(offsets, got.next)
 		covered := offsets[:n]
 		records := slices.DeleteFunc(got.records, func(record remoting.Record) bool { return !slices.Contains(covered, record.QueueOffset) })
-		copied := make([]bool, len(records))
+		copied, counts := make([]bool, len(records)), q.redeliveries(records)
 		if !m.private() && len(records) > 0 {
-			err = cmp.Or(r.copy(ctx, records, copied), err)
+			copies := make([]envelope, len(records))
+			for i := range records {
+				copies[i] = countedCopy(&records[i], counts[i])
+			}
+			err = cmp.Or(r.copy(ctx, copies, copied), err)
 		}
 		r.mu.Lock()
 		for _, offset := range covered {
@@ -174,21 +182,54 @@ func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread
 				r.client.cfg.Logger.Error("mq: RocketMQ deleted a message before it was finished; see its fileReservedTime", q.attributes("offset", offset)...)
 			}
 			if i >= 0 && !copied[i] {
-				q.putBack(&records[i])
+				q.putBack(&records[i], counts[i])
 			} else {
 				q.finish(offset)
 			}
 		}
+		q.touch()
 		r.mu.Unlock()
 		offsets = offsets[n:]
 	}
 	return nil, err
 }
 
-// copy sends a page of records to the group's own topic, and marks those that
+// redeliveries returns the count that each of the unfinished records is to come back with.
+func (q *queue) redeliveries(records []remoting.Record) []int {
+	r := q.member.receiver
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	counts := make([]int, len(records))
+	for i := range records {
+		if q.topic == r.own.name {
+			counts[i] = redeliveriesOf(&records[i])
+		}
+		if e := q.find(records[i].QueueOffset); e != nil {
+			if counts[i] += int(e.deliveries); e.progress == released {
+				counts[i]++
+			}
+		}
+	}
+	return counts
+}
+
+// countedCopy carries a count in the property that RocketMQ's own clients have for one.
+func countedCopy(record *remoting.Record, redeliveries int) envelope {
+	e := duplicate(record)
+	if redeliveries > 0 {
+		e.properties = remoting.AppendProperty(e.properties, primitive.PropertyReconsumeTime, strconv.Itoa(redeliveries))
+	}
+	return e
+}
+
+func redeliveriesOf(record *remoting.Record) int {
+	return int(min(max(number(record.Properties.Get(primitive.PropertyReconsumeTime)), 0), 1<<30))
+}
+
+// copy sends a page of copies to the group's own topic, and marks those that
 // the broker confirms. If it can, it avoids the queues that a running handler of
 // this receiver is holding up.
-func (r *receiver) copy(ctx context.Context, records []remoting.Record, copied []bool) error {
+func (r *receiver) copy(ctx context.Context, copies []envelope, copied []bool) error {
 	to, err := r.client.resolve(ctx, r.address)
 	if err != nil {
 		return err
@@ -200,25 +241,35 @@ func (r *receiver) copy(ctx context.Context, records []remoting.Record, copied [
 	if err != nil {
 		return err
 	}
-	// A batch has one compression and one timestamp, which ours do not depend on.
-	foreign := func(record remoting.Record) bool {
-		return record.Compression() != 0 || record.Properties.Get(propertyMeta) == ""
+	return to.sendCopies(ctx, queue, copies, copied)
+}
+
+// sendCopies sends a page of copies to one queue, and marks those that it stores.
+func (d *destination) sendCopies(ctx context.Context, queue target, copies []envelope, copied []bool) error {
+	send := func(e envelope) error {
+		if _, err := d.sendOne(ctx, queue, e); !errors.Is(err, driver.ErrUnreplicated) {
+			return err
+		}
+		return nil
 	}
-	if len(records) > 1 && to.allowed != typeDelay && !slices.ContainsFunc(records, foreign) {
+	// A batch has one compression and one timestamp, which ours do not depend on.
+	foreign := func(e envelope) bool {
+		return e.sysFlag != 0 || remoting.Properties(e.properties).Get(propertyMeta) == ""
+	}
+	if len(copies) > 1 && d.allowed != typeDelay && !slices.ContainsFunc(copies, foreign) {
 		batch := envelope{properties: []byte(batchProperties), batch: true}
-		for i := range records {
-			e := duplicate(&records[i])
+		for _, e := range copies {
 			batch.body = remoting.AppendBatchItem(batch.body, e.properties, e.body)
 		}
-		if _, err := to.sendOne(ctx, queue, batch); !blamesAMessage(err) {
+		if err := send(batch); !blamesAMessage(err) {
 			for i := range copied {
 				copied[i] = err == nil
 			}
 			return err
 		}
 	}
-	return each(records, func(i int, record remoting.Record) error {
-		_, err := to.sendOne(ctx, queue, duplicate(&record))
+	return each(copies, func(i int, e envelope) error {
+		err := send(e)
 		copied[i] = err == nil
 		return err
 	})

@@ -29,6 +29,25 @@ func (t *topic) visit(ctx context.Context, do func(s *session, queues int) error
 	return nil
 }
 
+// backlog returns where a queue ends, and how many of its messages the group has yet
+// to finish. It looks no further if the queue ends by offset.
+func (g *group) backlog(ctx context.Context, s *session, q queueID, offset int64) (end, unfinished int64, err error) {
+	end, err = s.bound(ctx, remoting.GetMaxOffset, q, g.members)
+	if err != nil || end <= max(offset, 0) {
+		return end, 0, err
+	}
+	first, err := s.bound(ctx, remoting.GetMinOffset, q, g.members)
+	if err != nil {
+		return end, 0, err
+	}
+	j, err := openJournal(ctx, s, q, g.name)
+	if err != nil {
+		return end, 0, err
+	}
+	c, _, err := j.load(ctx, s)
+	return end, c.unfinished(first, end), err
+}
+
 func (c *conn) Groups(ctx context.Context, topic string) ([]string, error) {
 	if c.proxied {
 		return nil, fmt.Errorf("%w: the RocketMQ proxy does not list a topic's groups; name them", driver.ErrUnsupported)
@@ -48,8 +67,7 @@ func (c *conn) Groups(ctx context.Context, topic string) ([]string, error) {
 	return slices.Compact(groups), err
 }
 
-// Stats counts from each stored offset, so a finished message still counts while
-// an unfinished one precedes it.
+// Stats counts what is unfinished, and so what is in flight too.
 func (c *conn) Stats(ctx context.Context, address driver.Address) (driver.Stats, error) {
 	g := c.groupAt(address)
 	var ready atomic.Int64
@@ -62,13 +80,8 @@ func (c *conn) Stats(ctx context.Context, address driver.Address) (driver.Stats,
 			}
 			exists = exists || t != g.topic || slices.ContainsFunc(offsets, func(offset int64) bool { return offset >= 0 })
 			return each(offsets, func(index int, offset int64) error {
-				q := queueID{t.name, index}
-				first, err := s.bound(ctx, remoting.GetMinOffset, q, g.name)
-				if err != nil {
-					return err
-				}
-				end, err := s.bound(ctx, remoting.GetMaxOffset, q, g.name)
-				ready.Add(max(end-max(offset, first), 0))
+				_, n, err := g.backlog(ctx, s, queueID{t.name, index}, offset)
+				ready.Add(n)
 				return err
 			})
 		})

@@ -26,10 +26,14 @@ type ledger struct {
 type entry struct {
 	offset int64
 	progress
+	// deliveries counts those that ended with no answer, in a crash or on a lost connection.
+	deliveries int32
 }
 
 // pulled adds an offset that is higher than all before.
-func (l *ledger) pulled(offset int64) { l.entries = append(l.entries, entry{offset, waiting}) }
+func (l *ledger) pulled(offset int64, deliveries int) {
+	l.entries = append(l.entries, entry{offset, waiting, int32(deliveries)})
+}
 
 // find returns nil unless the offset is unfinished.
 func (l *ledger) find(offset int64) *entry {

@@ -10,11 +10,11 @@ import (
 func TestLedgerAgreesWithASetAndStaysSmall(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	var l ledger
-	l.pulled(0) // and never finished
+	l.pulled(0, 0) // and never finished
 	open, next, frontier := map[int64]bool{0: true}, int64(1), int64(0)
 	for range 20_000 {
 		next += 1 + random.Int64N(40)/39 // a filter leaves gaps
-		l.pulled(next)
+		l.pulled(next, 0)
 		l.mark(next, lent)
 		open[next] = true
 		for range 8 {

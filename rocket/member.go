@@ -21,8 +21,6 @@ const (
 	balancePeriod = time.Second
 	// lockTrust is how long a lock is relied on, of the minute that it lasts.
 	lockTrust = 45 * time.Second
-	// clockSkew is allowed for between this host and a broker.
-	clockSkew = time.Minute
 )
 
 var (
@@ -37,21 +35,23 @@ type member struct {
 	broker   *broker
 	// atStart is how many of the topic's queues the broker had when the receiver began.
 	atStart int
-	// changed asks for the queues to be divided again, and dirty for them to be tended.
-	changed, dirty chan struct{}
+	// changed asks for the queues to be divided again, dirty for them to be tended
+	// within a tick, and urgent at once.
+	changed, dirty, urgent chan struct{}
 
 	// Under the receiver's mutex:
 	queues map[queueID]*queue
 	pulls  *session
-	// intact is when each queue was last seen to hold the offset that was pulled.
-	// overshot has the floor of each that has since been found to end before it.
-	intact   map[queueID]time.Time
-	overshot map[queueID]int64
+	former map[queueID]*recollection
 
 	control *session
 	// idler is a second socket, which tells the others that this member wants no queues.
 	idler *session
 	self  identity
+	// peers are the members as last listed. After a reconnect, those of them that are
+	// not listed yet are awaited, since each knows more of its queues than the broker.
+	peers, awaited map[int64]identity
+	awaitedUntil   time.Time
 	// suspects are sessions that may hold locks, with when each was first missed.
 	suspects map[int64]time.Time
 	// locked has the queues whose locks this session may hold, whatever the replies said.
@@ -63,9 +63,9 @@ type member struct {
 
 func newMember(r *receiver, b *broker, known *route) *member {
 	m := &member{
-		receiver: r, broker: b, changed: make(chan struct{}, 1), dirty: make(chan struct{}, 1),
+		receiver: r, broker: b, changed: make(chan struct{}, 1), dirty: make(chan struct{}, 1), urgent: make(chan struct{}, 1),
 		queues: map[queueID]*queue{}, suspects: map[int64]time.Time{},
-		intact: map[queueID]time.Time{}, overshot: map[queueID]int64{},
+		former: map[queueID]*recollection{},
 	}
 	if known != nil {
 		m.atStart = known.shareOf(b).reads
@@ -151,8 +151,13 @@ func (m *member) serve(ctx context.Context, quit <-chan struct{}) error {
 		if busy {
 			wait, dirty = min(wait, max(tick, backoff.Reconnect.After(failures))), nil
 		}
+		urgent := m.urgent
+		if failures > 0 {
+			urgent = nil
+		}
 		timer.Reset(wait)
 		select {
+		case <-urgent:
 		case <-timer.C:
 		case <-dirty:
 		case <-m.changed:
@@ -218,8 +223,8 @@ func (m *member) unserved(queues []queueID) []queueID {
 	return slices.DeleteFunc(slices.Clone(queues), func(id queueID) bool { return m.queues[id] != nil })
 }
 
-// start serves each queue from the offset that locate finds.
-func (m *member) start(queues []queueID, locate func(queueID) (int64, error)) error {
+// start serves each queue from where locate says.
+func (m *member) start(queues []queueID, locate func(queueID) (resumption, error)) error {
 	return each(queues, func(_ int, id queueID) error {
 		from, err := locate(id)
 		if err == nil {
@@ -231,41 +236,17 @@ func (m *member) start(queues []queueID, locate func(queueID) (int64, error)) er
 	})
 }
 
-// resumeAt returns the offset from which to serve a queue that has been locked.
-//
-// A queue that ends before the stored offset has lost its tail in a fail-over, or
-// has been deleted and made again, and some of what it holds may be new. That
-// was written after the queue was last intact, or at any time if it never was.
-func (m *member) resumeAt(ctx context.Context, id queueID) (int64, error) {
-	r := m.receiver
-	r.mu.Lock()
-	floor, overshot := m.overshot[id]
-	intact := m.intact[id]
-	delete(m.overshot, id) // should this fail, the next pull finds the same
-	r.mu.Unlock()
-	if !overshot {
-		return m.control.position(ctx, id, r.name)
-	}
-	from, err := m.control.bound(ctx, remoting.GetMinOffset, id, r.name)
-	if err == nil && !intact.IsZero() {
-		from, err = m.control.offsetSince(ctx, id, r.name, intact.Add(-clockSkew), remoting.GetMinOffset)
-	}
-	if from = min(from, floor); err == nil {
-		err = m.control.storeOffset(ctx, id, r.name, from)
-	}
-	return from, err
-}
-
 // listen takes every queue for a private receiver, from where it was when the receiver began.
 func (m *member) listen(ctx context.Context) error {
 	r := m.receiver
-	return m.start(m.unserved(slices.Concat(m.listed()...)), func(id queueID) (int64, error) {
+	return m.start(m.unserved(slices.Concat(m.listed()...)), func(id queueID) (from resumption, err error) {
 		if id.index < m.atStart {
 			// Receive waits only so long for a slow broker.
-			if end, err := m.control.bound(ctx, remoting.GetMaxOffset, id, r.name); err != nil || time.Since(r.began) < brokerGrace {
-				return end, err
+			if from.floor, err = m.control.bound(ctx, remoting.GetMaxOffset, id, r.name); err != nil || time.Since(r.began) < brokerGrace {
+				return from, err
 			}
 		}
-		return m.control.offsetSince(ctx, id, r.name, r.began, remoting.GetMaxOffset)
+		from.floor, err = m.control.offsetSince(ctx, id, r.name, r.began, remoting.GetMaxOffset)
+		return from, err
 	})
 }

@@ -40,7 +40,21 @@ type queue struct {
 	// next is the offset to pull from, and end where the queue was last seen to end.
 	next, end int64
 	ledger
-	stored int64
+	saving
+	last  landmark
+	sends recentSends
+	// inherited is what earlier members left of the offsets that are yet to be pulled.
+	inherited []span
+	// After a crash, this many more of the messages before doubtedEnd may have been delivered.
+	doubted    int
+	doubtedEnd int64
+
+	// A delivery is staged until a checkpoint has counted it, if it precedes suspectEnd
+	// or the queue is wary. It is in the window meanwhile.
+	staged     []driver.Delivery
+	suspectEnd int64
+	wary       bool
+	waryUntil  time.Time
 
 	waiting, room []driver.Delivery // waiting lies within room
 	waitingBytes  int
@@ -53,6 +67,7 @@ type queue struct {
 	pulling, resting bool
 	rechecks         int
 	failures         int
+	failure          error
 	timer            *time.Timer
 
 	// unwanted says that the queue is another member's now, and rewinding that it
@@ -62,15 +77,36 @@ type queue struct {
 	stopped             bool
 }
 
-// newQueue starts to serve a queue from an offset.
-func (m *member) newQueue(id queueID, from int64) *queue {
-	r := m.receiver
+// newQueue starts to serve a queue.
+func (m *member) newQueue(id queueID, from resumption) *queue {
+	r, now := m.receiver, time.Now()
 	r.lastSource++
-	q := &queue{queueID: id, member: m, source: r.lastSource, next: from, end: from + 1, stored: from}
+	q := &queue{
+		queueID: id, member: m, source: r.lastSource,
+		last: from.last, sends: from.sends, inherited: slices.Clone(from.spans),
+		saving: saving{journal: from.journal, stored: from.floor, detailed: len(from.spans) > 0, savedAt: now, watchedAt: now},
+	}
+	if from.interrupted {
+		q.strayFrom, q.strayUntil = from.found, now.Add(strayLife)
+	}
+	if from.crashed {
+		q.doubted, q.wary, q.waryUntil = max(r.window, 1), true, now.Add(waryPeriod)
+	}
+	q.advance(from.floor)
+	q.end = q.next + 1
 	q.timer = time.AfterFunc(time.Hour, q.wake)
 	r.sources[q.source], m.queues[id] = q, q
+	delete(m.former, id)
 	q.pull()
 	return q
+}
+
+// advance moves the next pull to an offset, or past the finished messages there.
+func (q *queue) advance(offset int64) {
+	q.next, q.inherited = offset, spansFrom(q.inherited, offset)
+	if len(q.inherited) > 0 && q.inherited[0].from == offset && q.inherited[0].finished() {
+		q.next, q.inherited = q.inherited[0].to, q.inherited[1:]
+	}
 }
 
 // floor is the offset to store: everything before it is finished.
@@ -85,24 +121,34 @@ func (q *queue) floor() int64 {
 func (q *queue) stop() {
 	r := q.member.receiver
 	q.stopped, q.waiting, q.room, q.waitingBytes = true, nil, nil, 0
+	for i := range q.staged {
+		q.mark(int64(q.staged[i].Receipt.Tag), waiting)
+	}
+	q.staged = nil
 	q.timer.Stop()
 	r.ready = slices.DeleteFunc(r.ready, func(other *queue) bool { return other == q })
 	r.lent -= q.lent
 	q.lent = 0
 }
 
-// forget ends the receiver's dealings with the queue.
-func (q *queue) forget() {
+// forget ends the receiver's dealings with the queue, and leaves its member a
+// recollection. held says that the broker has not been told all.
+func (q *queue) forget(held bool) {
+	m := q.member
 	q.stop()
-	delete(q.member.receiver.sources, q.source)
-	if q.member.queues[q.queueID] == q {
-		delete(q.member.queues, q.queueID)
+	delete(m.receiver.sources, q.source)
+	if m.queues[q.queueID] != q {
+		return
+	}
+	delete(m.queues, q.queueID)
+	if !m.private() {
+		m.former[q.queueID] = &recollection{checkpoint: q.checkpoint(held), journal: q.journal, stored: q.stored, sends: q.sends}
 	}
 }
 
 // lose is forget for a queue whose deliveries can no longer be answered.
 func (q *queue) lose() {
-	q.forget()
+	q.forget(true)
 	q.member.receiver.inbox.Lost(q.source)
 }
 
@@ -141,13 +187,15 @@ func (q *queue) ask(parks, recheck bool) {
 		if err == nil {
 			got, err = readPage(reply, p.from, room.records[:])
 		}
-		deliveries := got.decode(room.deliveries[:0], reply)
+		deliveries := got.decode(room, reply, q.topic == r.own.name)
 		nothing := err != nil || got.next == p.from && !got.reset
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		// The broker tells of a reset once, to any pull, even one that has been overtaken.
-		if current := q.member.queues[q.queueID]; err == nil && got.reset && current != nil && !current.stopped {
-			current.take(&got, nil)
+		if current := q.member.queues[q.queueID]; err == nil && got.reset {
+			if current != nil && r.sources[current.source] == current {
+				current.restart(got.next)
+			}
 			return
 		}
 		if q.turn != turn || q.stopped || recheck && nothing || s.Conn.Broken() {
@@ -169,6 +217,7 @@ func (q *queue) ask(parks, recheck bool) {
 type pageRoom struct {
 	records    [pullCount]remoting.Record
 	deliveries [pullCount]driver.Delivery
+	sends      [pullCount]uint64
 }
 
 var pageRooms = sync.Pool{New: func() any { return new(pageRoom) }}
@@ -178,10 +227,11 @@ func (room *pageRoom) free() {
 	pageRooms.Put(room)
 }
 
-// decode fills the empty deliveries with the page's messages, and cuts the page
-// short where they grow too large.
-func (p *page) decode(deliveries []driver.Delivery, reply *remoting.Command) []driver.Delivery {
-	size := 0
+// decode returns the page's messages, and cuts the page short where they grow too
+// large. own says that they are from the group's own topic, and so may be copies.
+func (p *page) decode(room *pageRoom, reply *remoting.Command, own bool) []driver.Delivery {
+	deliveries, size := room.deliveries[:0], 0
+	p.sends = room.sends[:0]
 	for i := range p.records {
 		record := &p.records[i]
 		if size > inflatedPerPull {
@@ -189,8 +239,10 @@ func (p *page) decode(deliveries []driver.Delivery, reply *remoting.Command) []d
 			break
 		}
 		record.Body = reply.Keep(record.Body)
-		deliveries = append(deliveries, decode(record))
-		deliveries[i].Receipt.Tag = uint64(record.QueueOffset)
+		deliveries, p.sends = append(deliveries, decode(record)), append(p.sends, sendOf(record))
+		if deliveries[i].Receipt.Tag = uint64(record.QueueOffset); own {
+			deliveries[i].Redeliveries = redeliveriesOf(record)
+		}
 		size += len(deliveries[i].Body)
 	}
 	return deliveries
@@ -231,6 +283,7 @@ func (q *queue) failed(err error) {
 		}
 		return
 	}
+	q.failure = err
 	if q.failures++; backoff.WorthLogging(q.failures) {
 		r.client.cfg.Logger.Warn("mq: cannot pull a RocketMQ queue; trying again", q.attributes("error", err)...)
 	}
@@ -245,34 +298,68 @@ func (q *queue) attributes(more ...any) []any {
 // take accepts the answer to a pull.
 func (q *queue) take(got *page, deliveries []driver.Delivery) {
 	m, r := q.member, q.member.receiver
-	if got.reset || got.next < q.next {
-		r.client.cfg.Logger.Warn("mq: a RocketMQ queue's offset was reset, or lies past its end", q.attributes("from", q.next, "to", got.next)...)
-		if q.lose(); got.reset || m.private() {
-			m.newQueue(q.queueID, got.next).stored = -1
+	if got.next < q.next {
+		if q.lose(); m.private() {
+			r.client.cfg.Logger.Warn("mq: a RocketMQ queue has lost messages that it had", q.attributes("from", q.next, "to", got.next)...)
+			m.newQueue(q.queueID, resumption{checkpoint: checkpoint{floor: got.next}})
 		} else {
-			m.overshot[q.queueID] = q.floor()
+			m.former[q.queueID].overshot = true
 		}
 		signal(m.changed)
 		return
 	}
-	m.intact[q.queueID] = time.Now()
+	q.last.intact = time.Now()
+	if n := len(deliveries); n > 0 && got.records[n-1].QueueOffset >= q.last.after {
+		q.last.after, q.last.sum = got.records[n-1].QueueOffset+1, fingerprint(&got.records[n-1])
+	}
 	if got.moved && got.next > q.next {
 		r.client.cfg.Logger.Error("mq: RocketMQ deleted messages before they were consumed; see its fileReservedTime",
 			q.attributes("from", q.next, "to", got.next)...)
 	}
-	if len(deliveries) == 0 {
-		if got.next == q.next {
-			got.end = got.next // park, whatever the broker says is there
+	if got.next == q.next {
+		got.end = got.next // park, whatever the broker says is there
+	} else {
+		q.touch() // even what was filtered out or deleted moves the floor
+	}
+	if q.doubted > 0 && q.doubtedEnd == 0 {
+		if q.doubtedEnd = got.end; got.end == 0 {
+			q.doubted = 0
 		}
-		signal(m.dirty) // what was filtered out or deleted moves the floor
 	}
-	q.next, q.end, q.pulling, q.failures = got.next, got.end, false, 0
-	for i := range deliveries {
-		q.pulled(int64(deliveries[i].Receipt.Tag))
-	}
-	q.add(deliveries)
+	q.add(q.enter(deliveries, got.sends))
+	q.advance(got.next)
+	q.end, q.pulling, q.failures = got.end, false, 0
 	r.lend()
 	q.pull()
+}
+
+// enter puts deliveries in the ledger, and returns those that are yet to be finished.
+func (q *queue) enter(deliveries []driver.Delivery, sends []uint64) []driver.Delivery {
+	kept := 0
+	for i := range deliveries {
+		d, unanswered := &deliveries[i], 0
+		offset := int64(d.Receipt.Tag)
+		if sends[i] != 0 && q.sends.repeats(sends[i], offset) {
+			continue
+		}
+		if q.inherited = spansFrom(q.inherited, offset); len(q.inherited) > 0 && q.inherited[0].from == offset {
+			if q.inherited[0].finished() {
+				continue
+			}
+			unanswered = q.inherited[0].deliveries
+		}
+		if q.doubted > 0 && offset < q.doubtedEnd {
+			q.doubted, unanswered = q.doubted-1, max(unanswered, 1)
+		}
+		if unanswered > 0 {
+			d.Redeliveries, q.suspectEnd = d.Redeliveries+unanswered, offset+1
+		}
+		if q.pulled(offset, unanswered); kept < i {
+			deliveries[kept] = *d
+		}
+		kept++
+	}
+	return deliveries[:kept]
 }
 
 // add queues messages to be lent.
@@ -298,12 +385,12 @@ func (q *queue) add(deliveries []driver.Delivery) {
 }
 
 // putBack queues a released message to be lent again, in its place.
-func (q *queue) putBack(record *remoting.Record) {
+func (q *queue) putBack(record *remoting.Record, redeliveries int) {
 	if q.stopped {
 		return
 	}
 	d := decode(record)
-	d.Receipt.Tag = uint64(record.QueueOffset)
+	d.Receipt.Tag, d.Redeliveries = uint64(record.QueueOffset), redeliveries
 	q.mark(record.QueueOffset, waiting)
 	q.add([]driver.Delivery{d})
 	slices.SortFunc(q.waiting, func(a, b driver.Delivery) int { return cmp.Compare(a.Receipt.Tag, b.Receipt.Tag) })

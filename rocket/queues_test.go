@@ -257,9 +257,10 @@ func TestCheckingAWriteCreatesTheTopic(t *testing.T) {
 	})
 }
 
+const deleteTopic, resetOffset remoting.Code = 215, 222
+
 func TestOperatorsInterfere(t *testing.T) {
 	t.Parallel()
-	const deleteTopic, resetOffset remoting.Code = 215, 222
 	url, topic := testbroker.URL(t, testbroker.Rocket), unique("operated")
 	c, admin := open(t, url+"?queues=1"), openDriver(t, testConfig(t, url))
 	s := firstSession(t, admin)

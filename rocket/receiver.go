@@ -21,6 +21,8 @@ type receiver struct {
 	tags  string // as the broker filters by them
 	id    int64
 	began time.Time
+	// silentResets says that a broker may not tell a pull that its offset was reset.
+	silentResets bool
 	// joined counts the members that are connected.
 	joined atomic.Int32
 
@@ -41,6 +43,7 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	r := &receiver{
 		inbox: inbox, mode: intake.Mode, tags: tagFilter(intake.Tags), id: newID(), window: intake.Window,
 		sources: map[driver.Source]*queue{}, attending: map[*member]bool{},
+		silentResets: strings.HasPrefix(c.capabilities.Version, "4."),
 	}
 	var err error
 	if intake.Mode == driver.Private {
@@ -128,7 +131,11 @@ func (r *receiver) brokers(ctx context.Context) []*broker {
 func (r *receiver) Connected() bool { return r.joined.Load() > 0 }
 
 func (r *receiver) Ack(receipts []driver.Receipt) {
-	r.settle(receipts, (*queue).finish)
+	r.settle(receipts, func(q *queue, offset int64) {
+		if q.finish(offset); offset < q.suspectEnd { // or the next crash would count against it
+			q.hurry()
+		}
+	})
 }
 
 func (r *receiver) Release(receipts []driver.Receipt) {
@@ -151,7 +158,7 @@ func (r *receiver) settle(receipts []driver.Receipt, mark func(q *queue, offset 
 			if q = r.sources[receipt.Source]; q == nil {
 				continue
 			}
-			signal(q.member.dirty)
+			q.touch()
 		}
 		if offset := int64(receipt.Tag); q.isLent(offset) {
 			mark(q, offset)
@@ -203,7 +210,7 @@ func (r *receiver) Close(ctx context.Context) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, q := range r.sources { // a private receiver's, on a broker that is away
-		q.forget()
+		q.forget(false)
 	}
 	return err
 }
@@ -217,7 +224,15 @@ func (r *receiver) lend() {
 			q.mark(int64(q.waiting[i].Receipt.Tag), lent)
 			q.waitingBytes -= len(q.waiting[i].Body)
 		}
-		r.batch = append(r.batch, q.waiting[:n]...)
+		if q.wary || len(q.staged) > 0 || int64(q.waiting[0].Receipt.Tag) < q.suspectEnd {
+			q.staged = append(q.staged, q.waiting[:n]...)
+			q.hurry()
+		} else {
+			r.batch = append(r.batch, q.waiting[:n]...)
+		}
+		if q.lentEnd = max(q.lentEnd, int64(q.waiting[n-1].Receipt.Tag)+1); !q.changed {
+			q.touch()
+		}
 		clear(q.waiting[:n])
 		q.waiting = q.waiting[n:]
 		q.lent += n

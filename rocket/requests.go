@@ -50,6 +50,7 @@ func (s *session) pullRequest(q queueID, group string, p pull) *remoting.Request
 // page is the answer to a pull.
 type page struct {
 	records []remoting.Record
+	sends   []uint64 // see [sendOf]; filled in by decode
 	// next is where to go on, and first and end are the bounds of the queue.
 	next, first, end int64
 	// moved says that the offset asked for is not in the queue, or that an
@@ -93,7 +94,8 @@ func readPage(reply *remoting.Command, from int64, room []remoting.Record) (p pa
 	return p, nil
 }
 
-// read pulls without waiting for messages to come.
+// read pulls without waiting for messages to come. A broker tells of a reset to one
+// pull of a group, so only the member that serves a queue may pull under that name.
 func (s *session) read(ctx context.Context, q queueID, group string, from int64, count int) (page, error) {
 	reply, err := s.Call(ctx, s.pullRequest(q, group, pull{from: from, count: count}))
 	if reply == nil {
