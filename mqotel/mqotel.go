@@ -76,7 +76,7 @@ func Instrument(opts ...Option) mq.Option {
 		return mq.WithOptions(
 			mq.WithPublishMiddleware(o.send),
 			mq.WithMiddleware(o.process),
-			mq.WithHooks(mq.Hooks{Responded: o.responded, Reconnected: o.reconnected}),
+			mq.WithHooks(mq.Hooks{Responded: o.responded, Reconnected: o.reconnected, Degraded: o.degraded}),
 		)
 	})
 }

@@ -19,13 +19,13 @@ var buckets = metric.WithExplicitBucketBoundaries(
 
 type metrics struct {
 	sent, consumed, retries, deadLetters, reconnects metric.Int64Counter
-	unconfirmed, inFlight                            metric.Int64UpDownCounter
+	unconfirmed, inFlight, degraded                  metric.Int64UpDownCounter
 	confirmTime, processTime, lateness               metric.Float64Histogram
 }
 
 // newMetrics returns usable instruments even with an error, as a Meter does.
 func newMetrics(meter metric.Meter) (metrics, error) {
-	var errs [10]error
+	var errs [11]error
 	sent, sentErr := messagingconv.NewClientSentMessages(meter)
 	consumed, consumedErr := messagingconv.NewClientConsumedMessages(meter)
 	confirmTime, confirmErr := messagingconv.NewClientOperationDuration(meter, buckets)
@@ -46,6 +46,8 @@ func newMetrics(meter metric.Meter) (metrics, error) {
 		metric.WithDescription("Lost connections that were restored."))
 	m.lateness, errs[9] = meter.Float64Histogram("mq.delay.lateness", metric.WithUnit("s"), buckets,
 		metric.WithDescription("Time from when a delayed or requeued message was due until its handler started."))
+	m.degraded, errs[10] = meter.Int64UpDownCounter("mq.degraded", metric.WithUnit("{subscription}"),
+		metric.WithDescription("Subscriptions that cannot reach some of their group's messages."))
 	return m, errors.Join(errs[:]...)
 }
 
@@ -119,6 +121,14 @@ func (o *observer) responded(d *mq.Delivery, r mq.Response) {
 	case mq.ActionReject:
 		o.metrics.deadLetters.Add(context.Background(), 1, o.destinations.of(d.Topic, d.Group).series)
 	}
+}
+
+func (o *observer) degraded(topic, group string, cause error) {
+	change := int64(1)
+	if cause == nil {
+		change = -1
+	}
+	o.metrics.degraded.Add(context.Background(), change, o.destinations.of(topic, group).series)
 }
 
 func (o *observer) reconnected() {

@@ -252,6 +252,9 @@ func (m *member) balance(ctx context.Context) (time.Duration, error) {
 // that another session still holds.
 func (m *member) claim(ctx context.Context, wanted []queueID) (refused []queueID, err error) {
 	r := m.receiver
+	r.mu.Lock()
+	wanted = slices.DeleteFunc(wanted, func(id queueID) bool { return id == m.vacated })
+	r.mu.Unlock()
 	fresh := m.unserved(wanted)
 	asked := slices.Clone(fresh)
 	for _, q := range m.served() {

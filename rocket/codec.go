@@ -24,7 +24,7 @@ const (
 	propertyMeta = driver.ReservedPrefix + "meta"
 	// propertyPacked holds, in base64, the fields that no property can carry.
 	propertyPacked = driver.ReservedPrefix + "packed"
-	// propertyHalf tells apart half messages, whose IDs may repeat.
+	// propertyHalf tells apart the sends of half and delayed messages, whose IDs may repeat.
 	propertyHalf = driver.ReservedPrefix + "half"
 
 	propertyID = primitive.PropertyUniqueClientMessageIdKeyIndex

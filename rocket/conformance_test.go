@@ -32,7 +32,7 @@ func TestConformance(t *testing.T) {
 	}
 	url := testbroker.URL(t, testbroker.Rocket)
 	mqtest.Run(t, mqtest.Broker{
-		Driver: Driver, URL: url, MessageTimeout: 2 * time.Second,
+		Driver: Driver, URL: url, MessageTimeout: 2 * time.Second, CountsRedeliveries: true,
 		PublishPlain: newStock(t, url).sendBody,
 		StartServer: func(t *testing.T) (string, mqtest.Server) {
 			cluster := testbroker.StartRocket(t, options)

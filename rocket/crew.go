@@ -34,6 +34,8 @@ type crew struct {
 	what    string
 	brokers func(context.Context) []*broker
 	newPost func(*broker) post
+	// outage, if set, is told why a post is not at work, and nil when it is no longer needed.
+	outage func(*broker, error)
 
 	life, hiring   context.Context
 	abort, dismiss context.CancelFunc
@@ -117,7 +119,16 @@ func (w *crew) staff(brokers []*broker) []chan error {
 
 func (w *crew) keep(hired context.Context, b *broker, first chan<- error) {
 	p := w.newPost(b)
+	tell := func(cause error) {
+		if w.outage != nil && w.hiring.Err() == nil {
+			w.outage(b, cause)
+		}
+	}
+	defer tell(nil)
+	// A broker that is silent fails a join only after a long time.
+	slow := time.AfterFunc(brokerGrace, func() { tell(errors.New("it has not answered yet")) })
 	err := p.join(hired)
+	slow.Stop()
 	first <- err
 	if err != nil { // no outage is logged for a start that is about to fail
 		select {
@@ -126,7 +137,12 @@ func (w *crew) keep(hired context.Context, b *broker, first chan<- error) {
 			return
 		}
 	}
-	for err == nil || w.client.cfg.Reconnect(hired, fmt.Sprintf("broker %s for %s", b.name, w.what), err, p.join) == nil {
+	for {
+		if err != nil {
+			if tell(err); w.client.cfg.Reconnect(hired, fmt.Sprintf("broker %s for %s", b.name, w.what), err, p.join) != nil {
+				return
+			}
+		}
 		b.down.Store(false)
 		err = p.serve(w.life, hired.Done())
 		if w.hiring.Err() != nil {

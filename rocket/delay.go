@@ -2,6 +2,7 @@ package rocket
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strconv"
 	"strings"
@@ -55,6 +56,7 @@ func (s *settings) shortestLevel() int {
 // much of wait as it can. mq sees to the rest: in memory if it is within margin,
 // and otherwise by sending the message round again.
 func (s *settings) appendDelay(properties []byte, wait, margin time.Duration) ([]byte, error) {
+	properties = remoting.AppendProperty(properties, propertyHalf, strconv.FormatUint(rand.Uint64(), 36)) // see [recentSends]
 	limit := min(wait, s.longestDelay)
 	if s.timer {
 		ms := (limit + time.Millisecond - 1).Milliseconds()

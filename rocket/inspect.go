@@ -29,23 +29,19 @@ func (t *topic) visit(ctx context.Context, do func(s *session, queues int) error
 	return nil
 }
 
-// backlog returns where a queue ends, and how many of its messages the group has yet
-// to finish. It looks no further if the queue ends by offset.
-func (g *group) backlog(ctx context.Context, s *session, q queueID, offset int64) (end, unfinished int64, err error) {
-	end, err = s.bound(ctx, remoting.GetMaxOffset, q, g.members)
-	if err != nil || end <= max(offset, 0) {
-		return end, 0, err
-	}
-	first, err := s.bound(ctx, remoting.GetMinOffset, q, g.members)
-	if err != nil {
-		return end, 0, err
-	}
+// standing returns how far the group has come in a queue, and then the queue's bounds.
+func (g *group) standing(ctx context.Context, s *session, q queueID) (c checkpoint, first, end int64, err error) {
 	j, err := openJournal(ctx, s, q, g.name)
-	if err != nil {
-		return end, 0, err
+	if err == nil {
+		c, _, err = j.load(ctx, s)
 	}
-	c, _, err := j.load(ctx, s)
-	return end, c.unfinished(first, end), err
+	if err == nil {
+		end, err = s.bound(ctx, remoting.GetMaxOffset, q, g.members)
+	}
+	if err == nil && end > c.floor {
+		first, err = s.bound(ctx, remoting.GetMinOffset, q, g.members)
+	}
+	return c, first, end, err
 }
 
 func (c *conn) Groups(ctx context.Context, topic string) ([]string, error) {
@@ -80,8 +76,12 @@ func (c *conn) Stats(ctx context.Context, address driver.Address) (driver.Stats,
 			}
 			exists = exists || t != g.topic || slices.ContainsFunc(offsets, func(offset int64) bool { return offset >= 0 })
 			return each(offsets, func(index int, offset int64) error {
-				_, n, err := g.backlog(ctx, s, queueID{t.name, index}, offset)
-				ready.Add(n)
+				q := queueID{t.name, index}
+				if end, err := s.bound(ctx, remoting.GetMaxOffset, q, g.members); err != nil || end <= max(offset, 0) {
+					return err
+				}
+				c, first, end, err := g.standing(ctx, s, q)
+				ready.Add(c.unfinished(first, end))
 				return err
 			})
 		})

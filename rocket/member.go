@@ -43,6 +43,8 @@ type member struct {
 	queues map[queueID]*queue
 	pulls  *session
 	former map[queueID]*recollection
+	// vacated is a queue of dead letters that is left to the renewer for now.
+	vacated queueID
 
 	control *session
 	// idler is a second socket, which tells the others that this member wants no queues.
@@ -147,6 +149,7 @@ func (m *member) serve(ctx context.Context, quit <-chan struct{}) error {
 		default:
 			failures = 0
 		}
+		m.assess(failures, err)
 		wait, dirty := time.Until(balanceAt), m.dirty
 		if busy {
 			wait, dirty = min(wait, max(tick, backoff.Reconnect.After(failures))), nil
@@ -176,7 +179,7 @@ func (m *member) disconnect() {
 	r := m.receiver
 	r.mu.Lock()
 	pulls := m.pulls
-	m.pulls = nil
+	m.pulls, m.vacated = nil, queueID{}
 	delete(r.attending, m)
 	for _, q := range m.queues {
 		if m.private() {

@@ -25,6 +25,7 @@ type receiver struct {
 	silentResets bool
 	// joined counts the members that are connected.
 	joined atomic.Int32
+	ends   ends
 
 	// mu guards what follows, every queue, and the use of inbox.
 	mu              sync.Mutex
@@ -36,13 +37,14 @@ type receiver struct {
 	ready           []*queue // those with messages waiting, in the order of their turns
 	batch           []driver.Delivery
 	attending       map[*member]bool
+	troubles        map[string]error // by broker
 	failed, closing bool
 }
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
 	r := &receiver{
 		inbox: inbox, mode: intake.Mode, tags: tagFilter(intake.Tags), id: newID(), window: intake.Window,
-		sources: map[driver.Source]*queue{}, attending: map[*member]bool{},
+		sources: map[driver.Source]*queue{}, attending: map[*member]bool{}, troubles: map[string]error{},
 		silentResets: strings.HasPrefix(c.capabilities.Version, "4."),
 	}
 	var err error
@@ -64,9 +66,13 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	r.crew = crew{
 		client: c, what: fmt.Sprintf("group %q on topic %q", r.name, r.topic.name), brokers: r.brokers,
 		newPost: func(b *broker) post { return newMember(r, b, known) },
+		outage:  func(b *broker, cause error) { r.report(b.name, cause) },
 	}
 	if err := r.crew.start(ctx); err != nil {
 		return nil, err
+	}
+	if intake.DeadLetters != (driver.Address{}) && !intake.Guest {
+		r.crew.spawn(renewer{c.groupAt(intake.DeadLetters), r}.run)
 	}
 	return r, nil
 }

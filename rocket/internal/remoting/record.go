@@ -34,12 +34,12 @@ const (
 type Record struct {
 	QueueOffset int64
 	LogOffset   int64
-	// Born is the producer's clock, in Unix milliseconds.
-	Born       int64
-	SysFlag    int
-	Body       []byte
-	Topic      []byte
-	Properties Properties
+	// Born is the producer's clock and Stored the broker's, in Unix milliseconds.
+	Born, Stored int64
+	SysFlag      int
+	Body         []byte
+	Topic        []byte
+	Properties   Properties
 
 	storeHost []byte
 }
@@ -53,7 +53,8 @@ func NextRecord(b []byte) (r Record, rest []byte, err error) {
 	r.QueueOffset, r.LogOffset = in.int64(), in.int64()
 	r.SysFlag = in.int32()
 	r.Born = in.int64()
-	in.take(hostSize(r.SysFlag&bornHostV6) + 8) // and the time of storing
+	in.take(hostSize(r.SysFlag & bornHostV6))
+	r.Stored = in.int64()
 	r.storeHost = in.take(hostSize(r.SysFlag & storeHostV6))
 	in.take(12) // the broker's own retry count, and the offset of a half message
 	r.Body = in.take(in.int32())
