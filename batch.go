@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"math"
+	"runtime/debug"
 	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/batch"
+	"github.com/mq/mq/internal/consume"
 )
 
 // BatchHandler handles several deliveries in one call. What it returns, or a panic,
@@ -23,10 +25,10 @@ type Batch struct {
 	// sort or filter it.
 	Deliveries []*Delivery
 
-	contexts map[*attempt]context.Context
+	contexts map[*consume.Attempt]context.Context
 
 	mu      sync.Mutex
-	results map[*attempt]error
+	results map[*consume.Attempt]error
 }
 
 // SetResult gives d a result of its own, which takes effect when the handler
@@ -35,7 +37,7 @@ func (b *Batch) SetResult(d *Delivery, result error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.results == nil {
-		b.results = map[*attempt]error{}
+		b.results = map[*consume.Attempt]error{}
 	}
 	b.results[d.state()] = result
 }
@@ -57,18 +59,11 @@ func (b *Batch) Context(d *Delivery) context.Context {
 	return context.Background()
 }
 
-// batchSettings are zero but for SubscribeBatch.
-type batchSettings struct {
-	size   int
-	wait   time.Duration
-	handle BatchHandler
-}
-
 // WithBatchSize sets the most deliveries in a batch of [Client.SubscribeBatch].
 // The default is 100.
 func WithBatchSize(n int) SubscribeOption {
-	return func(s *subscribeSettings) error {
-		s.batch.size = n
+	return func(s *consume.Config) error {
+		s.BatchSize = n
 		return require(n > 0, "WithBatchSize needs 1 or more")
 	}
 }
@@ -76,8 +71,8 @@ func WithBatchSize(n int) SubscribeOption {
 // WithBatchWait sets how long a message waits for others to fill its batch in
 // [Client.SubscribeBatch]. The default is 20 ms.
 func WithBatchWait(d time.Duration) SubscribeOption {
-	return func(s *subscribeSettings) error {
-		s.batch.wait = d
+	return func(s *consume.Config) error {
+		s.BatchWait = d
 		return require(d > 0, "WithBatchWait needs a positive time")
 	}
 }
@@ -94,33 +89,57 @@ func WithBatchWait(d time.Duration) SubscribeOption {
 // that spoils whole batches is the only one to be dead-lettered.
 func (c *Client) SubscribeBatch(ctx context.Context, topic, group string, h BatchHandler, opts ...SubscribeOption) (Subscription, error) {
 	defaults := []SubscribeOption{WithConcurrency(4), WithBatchSize(100), WithBatchWait(20 * time.Millisecond)}
-	queue, settings, err := resolveSubscription(topic, group, append(defaults, opts...))
+	cfg, err := subscriptionOf(topic, group, append(defaults, opts...))
 	if err := cmp.Or(err, require(h != nil, "SubscribeBatch needs a handler")); err != nil {
 		return nil, err
 	}
-	settings.batch.handle = h
-	if err := settings.fitBatches(c.caps); err != nil {
-		return nil, err
+	join := c.settings.wrap(HandlerFunc(func(ctx context.Context, d *Delivery) error {
+		if d.slot == nil {
+			return fmt.Errorf("%w: middleware passed on a Delivery that is not a copy of the one it was given", ErrInvalid)
+		}
+		return d.slot.Join(ctx, d)
+	}))
+	cfg.HandleBatch = func(attempts []*consume.Attempt, msgs []driver.Message) {
+		batch.Run(len(attempts), func(i int, slot *batch.Slot[*Delivery]) {
+			attempts[i].Run(func(a *consume.Attempt, m *driver.Message) consume.Outcome {
+				d := newDelivery(&cfg, a, m)
+				d.slot = slot
+				return ResponseTo(join.HandleMessage(a, d)).outcome()
+			}, &msgs[i])
+		}, h.call)
 	}
-	return c.subscribeUser(ctx, queue, group, c.settings.wrap(HandlerFunc(joinBatch)), settings)
+	return c.subscribe(ctx, cfg)
 }
 
-func (s *subscribeSettings) refuseBatches() error {
-	return require(s.batch.size == 0 && s.batch.wait == 0, "WithBatchSize and WithBatchWait are for SubscribeBatch")
+func refuseBatches(cfg *consume.Config) error {
+	return require(cfg.BatchSize == 0 && cfg.BatchWait == 0, "WithBatchSize and WithBatchWait are for SubscribeBatch")
 }
 
-// fitBatches makes room for full batches, and refuses settings that rule them out.
-func (s *subscribeSettings) fitBatches(caps driver.Capabilities) error {
-	size, hold := s.batch.size, termsOf(caps, s.timeout).waitUntil
-	switch {
-	case s.maxInFlight > 0 && s.maxInFlight < size:
-		return fmt.Errorf("%w: WithMaxInFlight(%d) leaves no room for a batch of %d; raise it, or lower WithBatchSize", ErrInvalid, s.maxInFlight, size)
-	case caps.MaxWindow > 0 && size > caps.MaxWindow:
-		return fmt.Errorf("%w: a batch of %d; this %s broker allows %d messages in flight", ErrUnsupported, size, caps.Broker, caps.MaxWindow)
-	case hold > 0 && s.batch.wait >= hold:
-		return fmt.Errorf("%w: a batch wait of %v; this %s broker can hold a waiting message for %v", ErrUnsupported, s.batch.wait, caps.Broker, hold)
+// call gives each item its result.
+func (h BatchHandler) call(items []*batch.Item[*Delivery]) {
+	b := &Batch{Deliveries: make([]*Delivery, len(items)), contexts: make(map[*consume.Attempt]context.Context, len(items))}
+	for i, item := range items {
+		b.Deliveries[i], b.contexts[item.Value.attempt] = item.Value, item.Ctx
 	}
-	roomy := min(2*(float64(s.concurrency)+1)*float64(size), math.MaxInt32)
-	s.maxInFlight = cmp.Or(s.maxInFlight, withinWindow(caps, int(roomy)))
-	return nil
+	first := items[0].Value.attempt
+	ctx, release := batch.Context(context.WithValue(context.Background(), consume.DrainingKey{}, first.Draining()), items)
+
+	err, crashed := consume.ErrExited, true
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("panic: %v", cause)
+			first.Log().Error("mq: batch handler panicked", "messages", len(items), "panic", cause, "stack", string(debug.Stack()))
+		}
+		release()
+		for _, item := range items {
+			set, result := b.Result(item.Value)
+			if item.Result = result; !set {
+				item.Result = err
+			}
+			if crashed {
+				item.Value.attempt.SetManual(false) // nobody may be left to answer
+			}
+		}
+	}()
+	err, crashed = h(ctx, b), false
 }

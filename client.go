@@ -1,60 +1,77 @@
 package mq
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/internal/consume"
+	"github.com/mq/mq/internal/dsn"
+	"github.com/mq/mq/internal/publish"
+	"github.com/mq/mq/internal/rpc"
+	"github.com/mq/mq/internal/running"
+	"github.com/mq/mq/internal/stored"
+	"github.com/mq/mq/internal/wait"
 )
 
-const (
-	// callTimeout bounds a call whose context has no deadline.
-	callTimeout = 30 * time.Second
-	// closeGrace fits inside the 30 s that Kubernetes allows a pod by default.
-	closeGrace = 25 * time.Second
-)
+// closeGrace fits inside the 30 s that Kubernetes allows a pod by default.
+const closeGrace = 25 * time.Second
 
 // Client is a connection to one broker or cluster. It is a [Producer] and a
 // [Consumer], and is safe for concurrent use.
 type Client struct {
+	settings  *settings
 	conn      driver.Conn
 	caps      driver.Capabilities
-	settings  *settings
-	publisher *publisher
-	replies   replyInboxes
-	suspects  suspects
-	closed    chan struct{}
+	publisher *publish.Publisher
+	broker    *consume.Broker
+	requester *rpc.Requester
 
-	mu      sync.Mutex
-	closing bool
-	parts   [stages]map[part]struct{}
+	// Shutdown stops the handlers first, as they may be using the services.
+	handlers, services running.Set
+	closing            atomic.Bool
+	closed             chan struct{}
 }
 
-// part is something that Shutdown must stop before the connection goes.
-type part interface {
-	Shutdown(ctx context.Context) error
+// Open connects to the broker that url names: mem://NAME, nsq://, amqp://,
+// amqps:// or rocketmq://. It fails if the broker cannot be reached or refuses
+// the login; from then on the client reconnects by itself. ctx bounds this call
+// alone.
+func Open(ctx context.Context, url string, opts ...Option) (*Client, error) {
+	return OpenDriver(ctx, nil, url, opts...)
 }
 
-// stage orders the parts: handlers stop first, as they may be using the rest.
-type stage int
+// OpenDriver is [Open] on a driver that need not be registered.
+func OpenDriver(ctx context.Context, d driver.Driver, url string, opts ...Option) (*Client, error) {
+	cfg, err := dsn.Parse(url)
+	if err == nil && d == nil {
+		d, err = dsn.Driver(cfg.Scheme)
+	}
+	if err != nil {
+		return nil, err
+	}
+	s := defaultSettings(cfg)
+	if err := apply(s, opts...); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(dsn.Resolve(&s.Config, d.Keys()), ctx.Err()); err != nil {
+		return nil, err
+	}
+	s.OnReconnect = func() { go s.reconnected() }
+	conn, err := d.Open(ctx, s.Config)
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w", s.place(), err)
+	}
 
-const (
-	handlerStage stage = iota
-	serviceStage
-	stages
-)
-
-func newClient(conn driver.Conn, s *settings) *Client {
-	c := &Client{conn: conn, caps: conn.Capabilities(), settings: s, closed: make(chan struct{})}
-	c.publisher = startPublisher(conn, c.caps, s)
-	c.parts = [stages]map[part]struct{}{{}, {}}
-	return c
+	c := &Client{settings: s, conn: conn, caps: conn.Capabilities(), closed: make(chan struct{})}
+	c.publisher = publish.Start(publish.Config{Conn: conn, Caps: c.caps, Limit: s.publishLimit, Log: s.Logger.With("to", s.place()), Reconnected: s.reconnected})
+	c.broker = &consume.Broker{Conn: conn, Caps: c.caps, Copier: c.publisher, Log: s.Logger, Reconnect: s.Reconnect}
+	c.requester = &rpc.Requester{Publisher: c.publisher, Subscribe: c.subscribeIn(&c.services)}
+	return c, nil
 }
 
 // String names the broker, without credentials.
@@ -86,11 +103,11 @@ func (c *Client) Capabilities() Capabilities {
 	return Capabilities{
 		Broker:             c.caps.Broker,
 		Version:            c.caps.Version,
-		MaxMessageSize:     c.maxMessageSize(),
+		MaxMessageSize:     c.publisher.MaxSize(),
 		Ordering:           c.caps.Ordering,
 		NativeTransactions: native,
 		Stats:              stats && !c.caps.NoStats,
-		MaxHandlerTime:     termsOf(c.caps, 0).maxHandlerTime(),
+		MaxHandlerTime:     consume.MaxHandlerTime(c.caps),
 		MaxInFlight:        c.caps.MaxWindow,
 	}
 }
@@ -103,73 +120,25 @@ func (c *Client) Ping(ctx context.Context) error {
 // EnsureGroup creates a group if it is missing, so that it keeps every message
 // published from now on, although it has no member yet.
 func (c *Client) EnsureGroup(ctx context.Context, topic, group string) error {
-	queue, err := queueOf(topic, group)
+	queue, err := stored.Queue(topic, group)
 	if err != nil {
 		return err
 	}
 	return c.call(ctx, func(ctx context.Context) error { return c.conn.Declare(ctx, queue) })
 }
 
-// call makes a driver call that is not to wait out an outage. It tries a few
-// times all the same, since the first may only discover a dead socket.
 func (c *Client) call(ctx context.Context, do func(context.Context) error) error {
-	const tries = 3
-	ctx, cancel := bounded(ctx)
-	defer cancel()
-	for try := 1; ; try++ {
-		select {
-		case <-c.closed:
-			return ErrClosed
-		case <-ctx.Done():
-			return ctx.Err()
-		default:
-		}
-		err := do(ctx)
-		if !transient(err) || try == tries {
-			return err
-		}
-		if ended := backoff.Sleep(ctx, backoff.Reconnect.After(try)); ended != nil {
-			return fmt.Errorf("%w: %w", ended, err)
-		}
+	if wait.Closed(c.closed) {
+		return ErrClosed
 	}
+	return consume.Call(ctx, do)
 }
 
-// bounded gives ctx the default deadline if it has none.
-func bounded(ctx context.Context) (context.Context, context.CancelFunc) {
-	if _, ok := ctx.Deadline(); ok {
-		return ctx, func() {}
-	}
-	return context.WithTimeout(ctx, callTimeout)
-}
-
-// enlist has Shutdown stop p. If that stage has passed, it stops p itself.
-func (c *Client) enlist(ctx context.Context, at stage, p part) error {
-	c.mu.Lock()
-	parts := c.parts[at]
-	if parts != nil {
-		parts[p] = struct{}{}
-	}
-	c.mu.Unlock()
-	if parts == nil {
-		ctx, cancel := bounded(ctx)
-		defer cancel()
-		return errors.Join(ErrClosed, p.Shutdown(ctx))
-	}
-	return nil
-}
-
-// admits reports whether a part can still be enlisted.
-func (c *Client) admits(at stage) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.parts[at] != nil
-}
-
-func (c *Client) dismiss(p part) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, parts := range c.parts {
-		delete(parts, p)
+// subscribeIn starts subscriptions that Shutdown stops with the rest of a set.
+func (c *Client) subscribeIn(set *running.Set) consume.SubscribeFunc {
+	return func(ctx context.Context, cfg consume.Config) (*consume.Subscription, error) {
+		cfg.OnClosed = func(s *consume.Subscription) { set.Remove(s) }
+		return running.Start(ctx, set, func() (*consume.Subscription, error) { return c.broker.Subscribe(ctx, cfg) })
 	}
 }
 
@@ -180,17 +149,11 @@ func (c *Client) dismiss(p part) {
 //
 // A later call waits for the first, and returns nil.
 func (c *Client) Shutdown(ctx context.Context) error {
-	c.mu.Lock()
-	first := !c.closing
-	c.closing = true
-	c.mu.Unlock()
-	if !first {
-		return await(ctx, c.closed)
+	if c.closing.Swap(true) {
+		return wait.For(ctx, c.closed)
 	}
 	defer close(c.closed)
-	handlers := c.stopParts(ctx, handlerStage)
-	services := c.stopParts(ctx, serviceStage)
-	return errors.Join(handlers, services, c.publisher.shutdown(ctx))
+	return errors.Join(c.handlers.Shutdown(ctx), c.services.Shutdown(ctx), c.publisher.Shutdown(ctx))
 }
 
 // Close is [Client.Shutdown] with 25 seconds of grace.
@@ -198,48 +161,4 @@ func (c *Client) Close() error {
 	ctx, cancel := context.WithTimeout(context.Background(), closeGrace)
 	defer cancel()
 	return c.Shutdown(ctx)
-}
-
-func (c *Client) stopParts(ctx context.Context, at stage) error {
-	c.mu.Lock()
-	parts := slices.Collect(maps.Keys(c.parts[at]))
-	c.parts[at] = nil
-	c.mu.Unlock()
-
-	errs := make([]error, len(parts))
-	var wg sync.WaitGroup
-	for i, p := range parts {
-		wg.Go(func() { errs[i] = p.Shutdown(ctx) })
-	}
-	wg.Wait()
-	return errors.Join(errs...)
-}
-
-// await waits for done, and prefers it to an ended context.
-func await(ctx context.Context, done <-chan struct{}) error {
-	select {
-	case <-done:
-	case <-ctx.Done():
-		if !isClosed(done) {
-			return ctx.Err()
-		}
-	}
-	return nil
-}
-
-func isClosed(ch <-chan struct{}) bool {
-	select {
-	case <-ch:
-		return true
-	default:
-		return false
-	}
-}
-
-// nudge leaves one wake-up in ch, whose capacity is 1.
-func nudge(ch chan<- struct{}) {
-	select {
-	case ch <- struct{}{}:
-	default:
-	}
 }

@@ -2,8 +2,15 @@ package mq
 
 import (
 	"context"
-	"sync"
+	"errors"
+	"fmt"
+	"strconv"
 	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/batch"
+	"github.com/mq/mq/internal/consume"
+	"github.com/mq/mq/internal/stored"
 )
 
 // Delivery is one attempt at handling a message. Its methods are safe for
@@ -27,66 +34,46 @@ type Delivery struct {
 	// DeadLetter is set on a message read from a [DeadLetterTopic].
 	DeadLetter *DeadLetter
 
-	attempt *attempt
+	attempt *consume.Attempt
+	slot    *batch.Slot[*Delivery] // set in a batch
 }
 
-func (d *Delivery) state() *attempt {
+// DeadLetter says where a message failed, and why.
+type DeadLetter struct {
+	Topic, Group string
+	// Error is the last attempt's, cut to 1 KiB.
+	Error    string
+	Attempts int
+}
+
+func newDelivery(cfg *consume.Config, a *consume.Attempt, m *driver.Message) *Delivery {
+	d := &Delivery{
+		Message: fromWire(m), Topic: cfg.Queue.Topic, Group: cfg.Group,
+		Attempts: m.Attempts + 1, MaxAttempts: cfg.MaxAttempts, Timestamp: m.Timestamp, attempt: a,
+	}
+	if topic, dead := m.Headers[stored.DeadTopic]; dead {
+		attempts, _ := strconv.Atoi(m.Headers[stored.DeadAttempts])
+		d.DeadLetter = &DeadLetter{Topic: topic, Group: m.Headers[stored.DeadGroup], Error: m.Headers[stored.DeadError], Attempts: attempts}
+	}
+	return d
+}
+
+func (d *Delivery) state() *consume.Attempt {
 	if d.attempt == nil {
-		d.attempt = &attempt{sub: &subscription{}, times: untimed}
+		d.attempt = consume.Detached(false)
 	}
 	return d.attempt
 }
 
 // Finish removes the message from the group (FIN). Called while the handler runs,
 // it returns once the FIN is sent. No broker confirms one, so a fault can still repeat the message.
-func (d *Delivery) Finish() error {
-	a := d.state()
-	if held, err := a.respondByHand(Response{Action: ActionFinish}, true); held || err != nil {
-		return err
-	}
-	a.sub.mu.Lock()
-	running := !a.returned
-	a.sub.mu.Unlock()
-	if running && a.session != nil {
-		_, _ = a.session.flush() // the supervisor sees to what it reports
-	}
-	return nil
-}
+func (d *Delivery) Finish() error { return d.state().Answer(consume.Outcome{}, true) }
 
 // HoldFinish is for middleware that has work left after its handler, such as a
 // commit. Until release, Finish stands as the handler's answer but sends nothing.
 // release says whether it was called, and leaves the delivery to be answered.
 // Holds may nest.
-func (d *Delivery) HoldFinish() (release func() (finished bool)) {
-	a := d.state()
-	a.sub.mu.Lock()
-	defer a.sub.mu.Unlock()
-	outer := a.holding
-	a.holding = true
-	return sync.OnceValue(func() (finished bool) {
-		a.sub.mu.Lock()
-		defer a.sub.mu.Unlock()
-		finished, a.holding, a.held = a.held, outer, false
-		return finished
-	})
-}
-
-// respondByHand is respond for a Delivery's methods, which HoldFinish may keep
-// from being carried out.
-func (a *attempt) respondByHand(given Response, brake bool) (held bool, err error) {
-	a.sub.mu.Lock()
-	if a.held {
-		err = ErrResponded
-	} else {
-		a.held = a.holding && given.Action == ActionFinish && a.stale() == nil
-	}
-	held = a.held
-	a.sub.mu.Unlock()
-	if held {
-		return true, err
-	}
-	return false, a.respond(given, brake)
-}
+func (d *Delivery) HoldFinish() (release func() (finished bool)) { return d.state().HoldFinish() }
 
 // Requeue brings the message back to this group after delay (REQ), or dead-letters
 // it if this was its last attempt. [DefaultDelay] is the subscription's retry delay.
@@ -95,45 +82,30 @@ func (d *Delivery) Requeue(delay time.Duration) error { return d.requeue(delay, 
 // RequeueWithoutBackoff is [Delivery.Requeue] that does not count towards [WithBackoff].
 func (d *Delivery) RequeueWithoutBackoff(delay time.Duration) error { return d.requeue(delay, false) }
 
-func (d *Delivery) requeue(delay time.Duration, brake bool) error {
-	if err := checkDelay(delay); err != nil {
+func (d *Delivery) requeue(delay time.Duration, backOff bool) error {
+	if err := consume.CheckDelay(delay); err != nil {
 		return err
 	}
-	_, err := d.state().respondByHand(Response{Action: ActionRequeue, Delay: delay}, brake)
-	return err
+	return d.state().Answer(consume.Outcome{Action: consume.Requeue, Delay: delay}, backOff)
 }
 
 // Reject dead-letters the message now, with a reason.
 func (d *Delivery) Reject(reason error) error {
-	_, err := d.state().respondByHand(Response{Action: ActionReject, Err: reason}, true)
-	return err
+	return d.state().Answer(consume.Outcome{Action: consume.Reject, Err: reason}, true)
 }
 
 // Touch renews the broker's lease now, and returns nil if the message is still
 // this handler's. The subscription renews leases anyway. It does not put off the
 // handler timeout.
-func (d *Delivery) Touch() error {
-	a := d.state()
-	a.sub.mu.Lock()
-	defer a.sub.mu.Unlock()
-	stale := a.stale()
-	if stale == nil && a.lease != nil {
-		a.session.renew(a.lease)
-	}
-	return stale
-}
+func (d *Delivery) Touch() error { return d.state().Touch() }
 
 // DisableAutoResponse makes the handler's result mean nothing, so that it can pass
 // the delivery on and return. Until someone calls Finish, Requeue or Reject, the
 // delivery counts as in flight, its context lives, and Shutdown waits for it.
-func (d *Delivery) DisableAutoResponse() {
-	d.state().manual.Store(true)
-}
+func (d *Delivery) DisableAutoResponse() { d.state().SetManual(true) }
 
 // IsAutoResponseDisabled reports whether [Delivery.DisableAutoResponse] was called.
-func (d *Delivery) IsAutoResponseDisabled() bool {
-	return d.state().manual.Load()
-}
+func (d *Delivery) IsAutoResponseDisabled() bool { return d.state().Manual() }
 
 // HasResponded reports whether the delivery has been answered.
 func (d *Delivery) HasResponded() bool {
@@ -143,24 +115,117 @@ func (d *Delivery) HasResponded() bool {
 
 // Response returns the answer as it was given, if there is one yet.
 func (d *Delivery) Response() (Response, bool) {
-	a := d.state()
-	a.sub.mu.Lock()
-	defer a.sub.mu.Unlock()
-	if a.response == nil {
-		return Response{Action: ActionFinish}, a.held
-	}
-	return *a.response, true
+	outcome, answered := d.state().Answered()
+	return responseOf(outcome), answered
 }
 
 // DueAt is when a delayed or requeued message was due, and zero for any other.
-func (d *Delivery) DueAt() time.Time { return d.state().dueAt }
-
-type drainingKey struct{}
+func (d *Delivery) DueAt() time.Time { return d.state().DueAt() }
 
 // Draining returns, for a handler's context, a channel that is closed when its
 // subscription begins to shut down. A long handler can then stop early, with
 // [Snooze]. For any other context the channel is never closed.
 func Draining(ctx context.Context) <-chan struct{} {
-	draining, _ := ctx.Value(drainingKey{}).(<-chan struct{})
+	draining, _ := ctx.Value(consume.DrainingKey{}).(<-chan struct{})
 	return draining
 }
+
+// DefaultDelay stands for the subscription's retry delay in a requeue.
+const DefaultDelay time.Duration = -1
+
+// Action is what is to become of a delivered message.
+type Action int
+
+const (
+	// ActionFinish removes the message from its group (FIN).
+	ActionFinish Action = iota
+	// ActionRequeue brings it back later, at the cost of an attempt (REQ).
+	ActionRequeue
+	// ActionSnooze brings it back later, at no cost.
+	ActionSnooze
+	// ActionReject moves it to the dead-letter topic.
+	ActionReject
+)
+
+// String returns "finish", "requeue", "snooze" or "reject".
+func (a Action) String() string {
+	switch a {
+	case ActionFinish:
+		return "finish"
+	case ActionRequeue:
+		return "requeue"
+	case ActionSnooze:
+		return "snooze"
+	case ActionReject:
+		return "reject"
+	}
+	return fmt.Sprintf("Action(%d)", int(a))
+}
+
+// Response is the answer to a delivery.
+type Response struct {
+	Action Action
+	// Delay is the wait before a requeued or snoozed message returns, or [DefaultDelay].
+	Delay time.Duration
+	// Err is why it was requeued or rejected, if a reason was given.
+	Err error
+}
+
+func responseOf(o consume.Outcome) Response { return Response{Action(o.Action), o.Delay, o.Err} }
+
+func (r Response) outcome() consume.Outcome {
+	return consume.Outcome{Action: consume.Action(r.Action), Delay: r.Delay, Err: r.Err}
+}
+
+// ResponseTo says what a handler means by returning err. It is how tests and
+// middleware recognise [Permanent], [RetryAfter] and [Snooze], however wrapped.
+func ResponseTo(err error) Response {
+	if err == nil {
+		return Response{Action: ActionFinish}
+	}
+	marked, ok := errors.AsType[*responseError](err)
+	if !ok {
+		return Response{Action: ActionRequeue, Delay: DefaultDelay, Err: err}
+	}
+	if marked.action == ActionSnooze {
+		err = nil
+	}
+	return Response{Action: marked.action, Delay: marked.delay, Err: err}
+}
+
+// Permanent marks an error as one that no retry can mend. Returned by a handler,
+// it dead-letters the message at once. Permanent(nil) is nil, so that it can wrap
+// the result of a call.
+func Permanent(err error) error {
+	if err == nil {
+		return nil
+	}
+	return &responseError{action: ActionReject, cause: err}
+}
+
+// RetryAfter is a handler's result that requeues the message with the given delay
+// instead of the subscription's. err may be nil.
+func RetryAfter(d time.Duration, err error) error {
+	return &responseError{action: ActionRequeue, delay: d, cause: err}
+}
+
+// Snooze is a handler's result that brings the message back after d. It is not a
+// failure, and costs no attempt.
+func Snooze(d time.Duration) error {
+	return &responseError{action: ActionSnooze, delay: d}
+}
+
+type responseError struct {
+	action Action
+	delay  time.Duration
+	cause  error
+}
+
+func (e *responseError) Error() string {
+	if e.cause == nil {
+		return fmt.Sprintf("mq: %v for %v", e.action, e.delay)
+	}
+	return e.cause.Error()
+}
+
+func (e *responseError) Unwrap() error { return e.cause }

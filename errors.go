@@ -1,10 +1,11 @@
 package mq
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/consume"
+	"github.com/mq/mq/internal/txn"
 )
 
 // Errors to test for with [errors.Is].
@@ -27,11 +28,11 @@ var (
 	// ErrClosed means that the client or producer has been shut down.
 	ErrClosed = driver.ErrClosed
 	// ErrResponded means that the delivery has been answered already.
-	ErrResponded = errors.New("mq: delivery already answered")
+	ErrResponded = consume.ErrResponded
 	// ErrLeaseLost means that the message is no longer this handler's to answer.
-	ErrLeaseLost = errors.New("mq: lease lost")
+	ErrLeaseLost = consume.ErrLeaseLost
 	// ErrTxAborted means that the transaction has been rolled back.
-	ErrTxAborted = errors.New("mq: transaction rolled back")
+	ErrTxAborted = txn.ErrAborted
 )
 
 // BatchError says which messages of a [Client.PublishBatch] failed.
@@ -66,11 +67,3 @@ func (e *BatchError) Unwrap() []error {
 	}
 	return failures
 }
-
-// transient reports whether a driver call is worth making again.
-func transient(err error) bool {
-	return errors.Is(err, ErrUnavailable) || errors.Is(err, ErrUnconfirmed) && !errors.Is(err, driver.ErrUnreplicated)
-}
-
-// wasStored reports whether consumers will get a message whose publish returned err.
-func wasStored(err error) bool { return err == nil || errors.Is(err, driver.ErrUnreplicated) }

@@ -6,9 +6,15 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/consume"
+	"github.com/mq/mq/internal/dsn"
+	"github.com/mq/mq/internal/publish"
+	"github.com/mq/mq/internal/stored"
 )
 
 // Option configures a [Client]. Where it and the URL set the same thing, it wins.
@@ -16,17 +22,20 @@ type Option func(*settings) error
 
 type settings struct {
 	driver.Config
-	maxUnconfirmed      int
-	maxUnconfirmedBytes int
-	middleware          []Middleware
-	publishMiddleware   []PublishMiddleware
-	hooks               hookList
+	publishLimit      publish.Amount
+	middleware        []Middleware
+	publishMiddleware []PublishMiddleware
+	hooks             []Hooks
 }
 
-func defaultSettings(cfg driver.Config) settings {
-	cfg.Logger = slog.Default()
-	cfg.Dial = new(net.Dialer).DialContext
-	return settings{Config: cfg, maxUnconfirmed: 8192, maxUnconfirmedBytes: 16 << 20}
+func defaultSettings(cfg driver.Config) *settings {
+	cfg.Logger, cfg.Dial = slog.Default(), new(net.Dialer).DialContext
+	return &settings{Config: cfg, publishLimit: publish.Amount{Count: 8192, Bytes: 16 << 20}}
+}
+
+// place names the broker without its credentials.
+func (s *settings) place() string {
+	return s.Scheme + "://" + strings.Join(s.Hosts, ",")
 }
 
 // require returns ErrInvalid with the rule that an option breaks, unless ok.
@@ -90,7 +99,7 @@ func WithCredentials(user, password string) Option {
 // WithParam sets a URL key, to a value that needs no escaping here.
 func WithParam(key, value string) Option {
 	return func(s *settings) error {
-		s.Params[normalKey(key)] = driver.NewSecret(value)
+		s.Params[dsn.NormalKey(key)] = driver.NewSecret(value)
 		return nil
 	}
 }
@@ -119,10 +128,119 @@ func WithHeartbeat(d time.Duration) Option { return WithParam("heartbeat", d.Str
 func WithMessageTimeout(d time.Duration) Option { return WithParam("msg_timeout", d.String()) }
 
 // WithPublishLimit bounds the messages that await a confirm, in number and in
-// bytes. Past either, publishers wait. The defaults are 8,192 and 16 MiB.
+// bytes. Past either, publishers wait. The defaults are 8,192 and 16 MiB. A topic
+// leaves a share of both to the client's other topics, in case it stalls.
 func WithPublishLimit(messages, bytes int) Option {
 	return func(s *settings) error {
-		s.maxUnconfirmed, s.maxUnconfirmedBytes = messages, bytes
+		s.publishLimit = publish.Amount{Count: messages, Bytes: bytes}
 		return require(messages > 0 && bytes > 0, "WithPublishLimit needs positive limits")
 	}
+}
+
+// Middleware wraps a handler.
+type Middleware func(next Handler) Handler
+
+// PublishMiddleware sees each message of Publish, PublishAsync, PublishBatch,
+// Request and Prepare before it is checked. msg is a copy that has its ID and a
+// header map of its own; the middleware may change it, but must replace Body rather
+// than write to it. An error stops the publish. done, if not nil, is called with
+// the result.
+type PublishMiddleware func(ctx context.Context, topic string, msg *Message) (done func(error), err error)
+
+// Hooks observe a client. Each may be nil, is called concurrently, and must be quick.
+type Hooks struct {
+	// Responded is called once for each delivery that was answered, with what
+	// the answer came to: the real delay, and [ActionReject] after the last
+	// attempt. Of d, only Topic, Group and Attempts are set.
+	Responded func(d *Delivery, r Response)
+
+	// Reconnected is called when a lost connection has been restored.
+	Reconnected func()
+
+	// Degraded is called with the cause when a subscription enters [StateDegraded],
+	// and with nil when that is over, also by a reconnect or a shutdown.
+	Degraded func(topic, group string, cause error)
+}
+
+// WithMiddleware wraps the handler of every subscription, the first outermost.
+func WithMiddleware(middleware ...Middleware) Option {
+	return func(s *settings) error {
+		s.middleware = append(s.middleware, middleware...)
+		return require(!slices.ContainsFunc(middleware, func(m Middleware) bool { return m == nil }), "WithMiddleware was given nil")
+	}
+}
+
+// WithPublishMiddleware passes every message through middleware, in order.
+func WithPublishMiddleware(middleware ...PublishMiddleware) Option {
+	return func(s *settings) error {
+		s.publishMiddleware = append(s.publishMiddleware, middleware...)
+		return require(!slices.ContainsFunc(middleware, func(m PublishMiddleware) bool { return m == nil }), "WithPublishMiddleware was given nil")
+	}
+}
+
+// WithHooks adds hooks to those already set.
+func WithHooks(hooks Hooks) Option {
+	return func(s *settings) error {
+		s.hooks = append(s.hooks, hooks)
+		return nil
+	}
+}
+
+func (s *settings) reconnected() {
+	for _, h := range s.hooks {
+		if h.Reconnected != nil {
+			h.Reconnected()
+		}
+	}
+}
+
+// hooksFor returns the hooks of one subscription.
+func (s *settings) hooksFor(topic, group string) *consume.Hooks {
+	return &consume.Hooks{
+		Responded: func(attempts int, outcome consume.Outcome) {
+			for _, h := range s.hooks {
+				if h.Responded != nil {
+					h.Responded(&Delivery{Topic: topic, Group: group, Attempts: attempts}, responseOf(outcome))
+				}
+			}
+		},
+		Degraded: func(cause error) {
+			for _, h := range s.hooks {
+				if h.Degraded != nil {
+					h.Degraded(topic, group, cause)
+				}
+			}
+		},
+	}
+}
+
+func (s *settings) wrap(h Handler) Handler {
+	for _, middleware := range slices.Backward(s.middleware) {
+		h = middleware(h)
+	}
+	return h
+}
+
+// intercept runs the publish middleware. report is due even after an error.
+func (s *settings) intercept(ctx context.Context, topic string, msg Message) (_ Message, report func(error), err error) {
+	msg.Headers = stored.With(msg.Headers, nil)
+
+	var waiting []func(error)
+	for _, middleware := range s.publishMiddleware {
+		var done func(error)
+		if done, err = middleware(ctx, topic, &msg); done != nil {
+			waiting = append(waiting, done)
+		}
+		if err != nil {
+			break
+		}
+	}
+	if len(waiting) == 0 {
+		return msg, nil, err
+	}
+	return msg, func(err error) {
+		for _, done := range slices.Backward(waiting) {
+			done(err)
+		}
+	}, err
 }

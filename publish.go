@@ -1,12 +1,19 @@
 package mq
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"maps"
+	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/consume"
 	"github.com/mq/mq/internal/origin"
+	"github.com/mq/mq/internal/publish"
+	"github.com/mq/mq/internal/stored"
 )
 
 // Publish sends a message to every group of a topic, and returns its ID. A nil
@@ -21,7 +28,7 @@ func (c *Client) Publish(ctx context.Context, topic string, msg Message) (id str
 	var out driver.Outgoing
 	report, err := c.compose(ctx, topic, &msg, time.Now(), &out)
 	if err == nil {
-		err = c.publisher.publish(ctx, &out)
+		err = c.publisher.Publish(ctx, &out)
 	}
 	if report != nil {
 		report(err)
@@ -34,15 +41,9 @@ func (c *Client) Publish(ctx context.Context, topic string, msg Message) (id str
 // alone; the message then has 30 seconds. A failure that nobody collects from the
 // Confirmation is reported by [Client.Flush] or [Client.Shutdown].
 func (c *Client) PublishAsync(ctx context.Context, topic string, msg Message) *Confirmation {
-	now := time.Now()
-	confirmation, err := c.track(ctx, topic, &msg, now)
-	confirmation.async = true
-	if err == nil {
-		err = c.publisher.admit(ctx, []*Confirmation{confirmation}, now.Add(callTimeout))
-	}
-	if err != nil {
-		c.publisher.refuse(confirmation, err)
-	}
+	confirmation := new(Confirmation)
+	report, err := c.composePending(ctx, topic, &msg, time.Now(), &confirmation.pending)
+	c.publisher.Async(ctx, &confirmation.pending, report, err)
 	return confirmation
 }
 
@@ -50,50 +51,16 @@ func (c *Client) PublishAsync(ctx context.Context, topic string, msg Message) *C
 // It is not atomic: each message has the result that [Client.Publish] would give
 // it, and if any fails the error is a [*BatchError].
 func (c *Client) PublishBatch(ctx context.Context, topic string, msgs []Message) (ids []string, err error) {
-	if len(msgs) == 0 {
-		return []string{}, nil
-	}
-	ctx, cancel := bounded(ctx)
-	defer cancel()
-	now, p := time.Now(), c.publisher
-	caller := p.newWaiter(len(msgs))
 	ids = make([]string, len(msgs))
-	confirmations := make([]*Confirmation, len(msgs))
-
-	// A large batch goes in parts, so that the limit on unconfirmed messages holds.
-	part, size := make([]*Confirmation, 0, min(len(msgs), maxBatch)), 0
-	admit := func() {
-		if err := p.admit(ctx, part, time.Time{}); err != nil {
-			for _, confirmation := range part {
-				p.refuse(confirmation, err)
-			}
-		}
-		part, size = part[:0], 0
+	if len(msgs) == 0 {
+		return ids, nil
 	}
-	for i, msg := range msgs {
-		confirmation, err := c.track(ctx, topic, &msg, now)
-		ids[i], confirmations[i], confirmation.waiter = msg.ID, confirmation, caller
-		if err != nil {
-			p.refuse(confirmation, err)
-			continue
-		}
-		if len(part) == min(maxBatch, p.maxCount) || size+confirmation.size > min(maxBatchBytes, p.maxBytes) {
-			admit()
-		}
-		part, size = append(part, confirmation), size+confirmation.size
-	}
-	admit()
-	p.wait(ctx, confirmations)
-
-	var errs []error
-	for i, confirmation := range confirmations {
-		if err := confirmation.result(); err != nil {
-			if errs == nil {
-				errs = make([]error, len(msgs))
-			}
-			errs[i] = err
-		}
-	}
+	now := time.Now()
+	errs := c.publisher.Batch(ctx, len(msgs), func(i int, m *publish.Pending) (func(error), error) {
+		msg := msgs[i]
+		defer func() { ids[i] = msg.ID }()
+		return c.composePending(ctx, topic, &msg, now, m)
+	})
 	if errs != nil {
 		return ids, &BatchError{Errs: errs}
 	}
@@ -104,8 +71,26 @@ func (c *Client) PublishBatch(ctx context.Context, topic string, msgs []Message)
 // callbacks have returned. It reports the failures of [Client.PublishAsync] that
 // nobody has collected, each once.
 func (c *Client) Flush(ctx context.Context) error {
-	return c.publisher.flush(ctx)
+	return c.publisher.Flush(ctx)
 }
+
+// Confirmation is the result of a [Client.PublishAsync], which may be yet to come.
+type Confirmation struct{ pending publish.Pending }
+
+// ID is the message's ID.
+func (c *Confirmation) ID() string { return c.pending.ID() }
+
+// Done is closed when the result is known.
+func (c *Confirmation) Done() <-chan struct{} { return c.pending.Done() }
+
+// Wait returns the result, as [Client.Publish] would. If ctx ends first, the error
+// matches [ErrUnconfirmed], the publish goes on, and Wait may be called again.
+func (c *Confirmation) Wait(ctx context.Context) error { return c.pending.Wait(ctx) }
+
+// OnDone has f called with the result: at once if that is known, and otherwise on
+// another goroutine. f may publish, but must not call Flush or Shutdown, which
+// wait for it.
+func (c *Confirmation) OnDone(f func(err error)) { c.pending.OnDone(f) }
 
 // compose gives msg its ID, passes it through the middleware and fills out.
 // report, if not nil, is to be called with the result.
@@ -132,15 +117,105 @@ func (c *Client) compose(ctx context.Context, topic string, msg *Message, now ti
 	return report, err
 }
 
-// track returns a Confirmation for msg, which is to be admitted or refused.
-func (c *Client) track(ctx context.Context, topic string, msg *Message, now time.Time) (*Confirmation, error) {
-	confirmation := c.publisher.newConfirmation()
-	confirmation.chain = origin.Of(ctx, msg.ID).Chain
-	report, err := c.compose(ctx, topic, msg, now, &confirmation.out)
-	if err != nil {
-		confirmation.out = driver.Outgoing{Message: driver.Message{ID: msg.ID}}
+func (c *Client) composePending(ctx context.Context, topic string, msg *Message, now time.Time, m *publish.Pending) (report func(error), err error) {
+	m.Chain = origin.Of(ctx, msg.ID).Chain
+	if report, err = c.compose(ctx, topic, msg, now, &m.Out); err != nil {
+		m.Out = driver.Outgoing{Message: driver.Message{ID: msg.ID}}
 	}
-	confirmation.callback = report
-	confirmation.seal()
-	return confirmation, err
+	return report, err
+}
+
+// The limits that hold on every broker.
+const (
+	// MaxFieldSize bounds the bytes of an ID, a key, a tag or a header's name.
+	MaxFieldSize = 255
+	// MaxHeadersSize bounds the bytes of a message's header names and values together.
+	MaxHeadersSize = 16 << 10
+	// MaxDelay is the longest delay: a year, leap years too.
+	MaxDelay = consume.MaxDelay
+)
+
+// NewID returns a random message ID, such as Publish gives a message without one.
+func NewID() string { return stored.NewID() }
+
+// Validate returns the error that publishing m to topic would give on any broker.
+// Only a broker's own size limit is left to check: see [Capabilities].
+func (m *Message) Validate(topic string) error {
+	return m.validate(topic, time.Now())
+}
+
+func (m *Message) validate(topic string, now time.Time) error {
+	if err := cmp.Or(driver.CheckName("topic", topic), checkField("ID", m.ID), checkField("key", m.Key), checkField("tag", m.Tag)); err != nil {
+		return err
+	}
+	if len(m.Headers) > 0 {
+		if err := checkHeaders(m.Headers); err != nil {
+			return err
+		}
+	}
+	if m.DeliverAt.IsZero() {
+		return consume.CheckDelay(m.Delay)
+	}
+	return cmp.Or(require(m.Delay == 0, "a message has Delay or DeliverAt, not both"), consume.CheckDelay(m.DeliverAt.Sub(now)))
+}
+
+func checkField(what, value string) error {
+	if len(value) > MaxFieldSize {
+		return fmt.Errorf("%w: the %s has %d bytes; the limit is %d", ErrTooLarge, what, len(value), MaxFieldSize)
+	}
+	if !utf8.ValidString(value) {
+		return fmt.Errorf("%w: the %s is not valid UTF-8", ErrInvalid, what)
+	}
+	return nil
+}
+
+func checkHeaders(headers map[string]string) error {
+	size := 0
+	for name, value := range headers {
+		if err := checkField("header name", name); err != nil {
+			return err
+		}
+		switch {
+		case name == "":
+			return fmt.Errorf("%w: a header has no name", ErrInvalid)
+		case strings.HasPrefix(name, driver.ReservedPrefix):
+			return fmt.Errorf("%w: header %q: names that start with %q are the library's own", ErrInvalid, name, driver.ReservedPrefix)
+		case !utf8.ValidString(value):
+			return fmt.Errorf("%w: the value of header %q is not valid UTF-8", ErrInvalid, name)
+		}
+		size += len(name) + len(value)
+	}
+	if size > MaxHeadersSize {
+		return fmt.Errorf("%w: the headers have %d bytes; the limit is %d (16 KiB)", ErrTooLarge, size, MaxHeadersSize)
+	}
+	return nil
+}
+
+// toWire checks msg and fills out, which shares only its body.
+func (c *Client) toWire(topic string, msg *Message, now time.Time, out *driver.Outgoing) error {
+	if err := msg.validate(topic, now); err != nil {
+		return err
+	}
+	*out = driver.Outgoing{
+		To:      driver.Address{Topic: topic},
+		Message: driver.Message{ID: msg.ID, Key: msg.Key, Tag: msg.Tag, Headers: maps.Clone(msg.Headers), Body: msg.Body, Timestamp: now},
+	}
+	if msg.DeliverAt.After(now) {
+		out.DueAt = msg.DeliverAt
+	} else {
+		out.DueAt = consume.DueAfter(now, msg.Delay)
+	}
+	if size := out.Size(); size > c.publisher.MaxSize() {
+		return c.publisher.TooLarge(size)
+	}
+	return nil
+}
+
+// fromWire returns what a user sees of m.
+func fromWire(m *driver.Message) Message {
+	msg := Message{ID: m.ID, Key: m.Key, Tag: m.Tag, Body: m.Body}
+	if len(m.Headers) > 0 {
+		msg.Headers = stored.Without(m.Headers, driver.ReservedPrefix)
+	}
+	return msg
 }

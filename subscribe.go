@@ -3,7 +3,6 @@ package mq
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -12,51 +11,87 @@ import (
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/internal/consume"
+	"github.com/mq/mq/internal/stored"
 )
 
-// SubscribeOption configures a [Subscription].
-type SubscribeOption func(*subscribeSettings) error
-
-type subscribeSettings struct {
-	concurrency int
-	maxInFlight int // 0 until the defaults are filled in
-	maxAttempts int
-	retryDelay  func(attempts int) time.Duration
-	timeout     time.Duration
-	tags        []string
-	mode        driver.Mode
-	brake       backoff.Policy // zero without WithBackoff
-	batch       batchSettings
-	guest       bool
-
-	// internal subscriptions are the library's own, and call no hooks.
-	internal bool
-	// verbatim ones hand over every message as it comes, due or not.
-	verbatim bool
-}
-
-var defaultRetryDelay = backoff.Policy{First: time.Second, Max: 15 * time.Minute}
-
-func newSubscribeSettings(opts []SubscribeOption) (subscribeSettings, error) {
-	s := subscribeSettings{concurrency: 16, maxAttempts: 25, retryDelay: defaultRetryDelay.After}
-	err := apply(&s, opts...)
-	if slices.Equal(s.tags, []string{"*"}) {
-		s.tags = nil
+// Subscribe joins a group of a topic, creating both if need be, and hands its
+// messages to h. The group gets every message published after its first Subscribe
+// has returned, also while it has no member. ctx bounds this call alone.
+func (c *Client) Subscribe(ctx context.Context, topic, group string, h Handler, opts ...SubscribeOption) (Subscription, error) {
+	cfg, err := subscriptionOf(topic, group, opts)
+	f, isFunc := h.(HandlerFunc)
+	if err := cmp.Or(err, refuseBatches(&cfg), require(h != nil && (!isFunc || f != nil), "Subscribe needs a handler")); err != nil {
+		return nil, err
 	}
-	return s, err
+	h = c.settings.wrap(h)
+	cfg.Handle = func(a *consume.Attempt, m *driver.Message) consume.Outcome {
+		return ResponseTo(h.HandleMessage(a, newDelivery(&cfg, a, m))).outcome()
+	}
+	return c.subscribe(ctx, cfg)
 }
 
-// internalSettings are the defaults for one of the library's own subscriptions.
-func internalSettings() subscribeSettings {
-	s, _ := newSubscribeSettings(nil)
-	s.internal = true
-	return s
+func (c *Client) subscribe(ctx context.Context, cfg consume.Config) (Subscription, error) {
+	cfg.Hooks = c.settings.hooksFor(cfg.Queue.Topic, cfg.Group)
+	s, err := c.subscribeIn(&c.handlers)(ctx, cfg)
+	if err != nil {
+		return nil, fmt.Errorf("subscribe to %s as %s: %w", cfg.Queue.Topic, cfg.Group, err)
+	}
+	return subscription{s}, nil
 }
+
+func subscriptionOf(topic, group string, opts []SubscribeOption) (consume.Config, error) {
+	queue, nameErr := stored.Queue(topic, group)
+	cfg := consume.NewConfig(queue, nil)
+	optionErr := apply(&cfg, opts...)
+	if cfg.Group = group; slices.Equal(cfg.Tags, []string{"*"}) {
+		cfg.Tags = nil
+	}
+	return cfg, cmp.Or(nameErr, optionErr, require(!stored.IsDeadLetterTopic(topic) || cfg.Mode == driver.Shared && cfg.Tags == nil,
+		"a dead-letter topic has one queue for all its readers, so it takes no ordering, broadcast or tags"))
+}
+
+type subscription struct{ *consume.Subscription }
+
+func (s subscription) State() State { return State(s.Subscription.State()) }
+
+// State is what a [Subscription] is doing.
+type State int
+
+const (
+	// StateRunning means connected and taking messages.
+	StateRunning State = iota
+	// StatePaused follows [Subscription.Pause].
+	StatePaused
+	// StateBackingOff means that [WithBackoff] is waiting, or trying one message at a time.
+	StateBackingOff
+	// StateReconnecting means that the connection is lost.
+	StateReconnecting
+	// StateDraining means that Shutdown has begun.
+	StateDraining
+	// StateClosed means that Shutdown has ended.
+	StateClosed
+	// StateDegraded means running, but with some of the group's messages out of
+	// reach, as when one broker of several is down. The log says why.
+	StateDegraded
+)
+
+// String returns the state in lower case, such as "running".
+func (s State) String() string {
+	names := [...]string{"running", "paused", "backing off", "reconnecting", "draining", "closed", "degraded"}
+	if s < 0 || int(s) >= len(names) {
+		return fmt.Sprintf("State(%d)", int(s))
+	}
+	return names[s]
+}
+
+// SubscribeOption configures a [Subscription].
+type SubscribeOption func(*consume.Config) error
 
 // WithConcurrency sets how many handlers run at once. The default is 16.
 func WithConcurrency(n int) SubscribeOption {
-	return func(s *subscribeSettings) error {
-		s.concurrency = n
+	return func(s *consume.Config) error {
+		s.Concurrency = n
 		return require(n > 0, "WithConcurrency needs 1 or more")
 	}
 }
@@ -64,8 +99,8 @@ func WithConcurrency(n int) SubscribeOption {
 // WithMaxInFlight bounds the messages that are taken from the broker and not yet
 // answered, running or waiting. The default is four times the concurrency.
 func WithMaxInFlight(n int) SubscribeOption {
-	return func(s *subscribeSettings) error {
-		s.maxInFlight = n
+	return func(s *consume.Config) error {
+		s.MaxInFlight = n
 		return require(n > 0, "WithMaxInFlight needs 1 or more")
 	}
 }
@@ -73,8 +108,8 @@ func WithMaxInFlight(n int) SubscribeOption {
 // WithMaxAttempts sets after how many failures a message is dead-lettered. The
 // default is 25, and 0 is unlimited.
 func WithMaxAttempts(n int) SubscribeOption {
-	return func(s *subscribeSettings) error {
-		s.maxAttempts = n
+	return func(s *consume.Config) error {
+		s.MaxAttempts = n
 		return require(n >= 0, "WithMaxAttempts needs 0 (unlimited) or more")
 	}
 }
@@ -82,8 +117,8 @@ func WithMaxAttempts(n int) SubscribeOption {
 // WithRetryDelay sets the wait after a message has failed so many attempts. The
 // default is 1 s, doubling to 15 minutes, with jitter.
 func WithRetryDelay(delay func(attempts int) time.Duration) SubscribeOption {
-	return func(s *subscribeSettings) error {
-		s.retryDelay = delay
+	return func(s *consume.Config) error {
+		s.RetryDelay = delay
 		return require(delay != nil, "WithRetryDelay needs a function")
 	}
 }
@@ -92,8 +127,8 @@ func WithRetryDelay(delay func(attempts int) time.Duration) SubscribeOption {
 // ends and the attempt has failed, whatever the handler returns. The default is 0,
 // for none. One over [Capabilities.MaxHandlerTime] is [ErrUnsupported].
 func WithHandlerTimeout(d time.Duration) SubscribeOption {
-	return func(s *subscribeSettings) error {
-		s.timeout = d
+	return func(s *consume.Config) error {
+		s.Timeout = d
 		return require(d >= 0, "WithHandlerTimeout needs 0 (none) or more")
 	}
 }
@@ -104,7 +139,7 @@ func WithHandlerTimeout(d time.Duration) SubscribeOption {
 // A list such as "paid || refunded" or "paid,refunded" also stands for its parts, and
 // "*" alone for every tag. There are no other patterns: "order.*" is [ErrInvalid].
 func WithTags(tags ...string) SubscribeOption {
-	return func(s *subscribeSettings) error {
+	return func(s *consume.Config) error {
 		for _, tag := range tags {
 			parts := []string{tag}
 			if strings.ContainsAny(tag, "|,") {
@@ -112,7 +147,7 @@ func WithTags(tags ...string) SubscribeOption {
 				for i, part := range parts {
 					parts[i] = strings.TrimSpace(part)
 				}
-				s.tags = append(s.tags, tag)
+				s.Tags = append(s.Tags, tag)
 			}
 			for _, part := range parts {
 				pattern := len(part) > 1 && (strings.Contains(part, "*") || strings.HasSuffix(part, ".#"))
@@ -120,7 +155,7 @@ func WithTags(tags ...string) SubscribeOption {
 					return err
 				}
 			}
-			s.tags = append(s.tags, parts...)
+			s.Tags = append(s.Tags, parts...)
 		}
 		return require(len(tags) > 0, "WithTags needs a tag")
 	}
@@ -144,16 +179,16 @@ func WithBroadcast() SubscribeOption { return withMode(driver.Private) }
 // [WithBroadcast] it only watches: a topic with no group still keeps its messages
 // for the first, and where the broker cannot do that, Subscribe is [ErrUnsupported].
 func AsGuest() SubscribeOption {
-	return func(s *subscribeSettings) error {
-		s.guest = true
+	return func(s *consume.Config) error {
+		s.Guest = true
 		return nil
 	}
 }
 
 func withMode(mode driver.Mode) SubscribeOption {
-	return func(s *subscribeSettings) error {
-		earlier := s.mode
-		s.mode = mode
+	return func(s *consume.Config) error {
+		earlier := s.Mode
+		s.Mode = mode
 		return require(earlier == driver.Shared || earlier == mode, "WithOrdering and WithBroadcast exclude each other")
 	}
 }
@@ -163,83 +198,8 @@ func withMode(mode driver.Mode) SubscribeOption {
 // up to maximum, and then tries one message at a time. Each success undoes one
 // failure, until full speed returns.
 func WithBackoff(multiplier, maximum time.Duration) SubscribeOption {
-	return func(s *subscribeSettings) error {
-		s.brake = backoff.Policy{First: multiplier, Max: maximum}
+	return func(s *consume.Config) error {
+		s.Backoff = backoff.Policy{First: multiplier, Max: maximum}
 		return require(0 < multiplier && multiplier <= maximum, "WithBackoff needs a positive multiplier, and a maximum no smaller")
 	}
-}
-
-// Subscribe joins a group of a topic, creating both if need be, and hands its
-// messages to h. The group gets every message published after its first Subscribe
-// has returned, also while it has no member. ctx bounds this call alone.
-func (c *Client) Subscribe(ctx context.Context, topic, group string, h Handler, opts ...SubscribeOption) (Subscription, error) {
-	queue, settings, err := resolveSubscription(topic, group, opts)
-	if err := cmp.Or(err, settings.refuseBatches()); err != nil {
-		return nil, err
-	}
-	if f, isFunc := h.(HandlerFunc); h == nil || isFunc && f == nil {
-		return nil, fmt.Errorf("%w: Subscribe needs a handler", ErrInvalid)
-	}
-	return c.subscribeUser(ctx, queue, group, c.settings.wrap(h), settings)
-}
-
-// subscribeUser starts a subscription that runs a user's code.
-func (c *Client) subscribeUser(ctx context.Context, queue driver.Address, group string, h Handler, settings subscribeSettings) (Subscription, error) {
-	s, err := c.subscribeAt(ctx, handlerStage, queue, group, h, settings)
-	if err != nil {
-		return nil, fmt.Errorf("subscribe to %s as %s: %w", queue.Topic, group, err)
-	}
-	return s, nil
-}
-
-func resolveSubscription(topic, group string, opts []SubscribeOption) (driver.Address, subscribeSettings, error) {
-	queue, nameErr := queueOf(topic, group)
-	s, optionErr := newSubscribeSettings(opts)
-	return queue, s, cmp.Or(nameErr, optionErr, require(!isDeadLetterTopic(topic) || s.mode == driver.Shared && s.tags == nil,
-		"a dead-letter topic has one queue for all its readers, so it takes no ordering, broadcast or tags"))
-}
-
-// subscribeAt starts a subscription that the client's Shutdown stops at a stage.
-func (c *Client) subscribeAt(ctx context.Context, at stage, queue driver.Address, group string, h Handler, settings subscribeSettings) (*subscription, error) {
-	if !c.admits(at) {
-		return nil, ErrClosed
-	}
-	s, err := c.subscribe(ctx, queue, group, h, settings)
-	if errors.Is(err, ErrInvalid) && settings.guest && settings.mode == driver.Shared && c.caps.Ordering {
-		settings.mode = driver.Ordered // the group's own
-		s, err = c.subscribe(ctx, queue, group, h, settings)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return s, c.enlist(ctx, at, s)
-}
-
-// fit fills in the defaults that depend on the broker, and refuses what it cannot do.
-func (s *subscribeSettings) fit(caps driver.Capabilities) error {
-	wanted := cmp.Or(s.maxInFlight, s.concurrency)
-	longest := termsOf(caps, 0).maxHandlerTime()
-	switch {
-	case s.mode == driver.Ordered && !caps.Ordering:
-		return fmt.Errorf("%w: %s cannot keep messages in order", ErrUnsupported, caps.Broker)
-	case caps.MaxWindow > 0 && wanted > caps.MaxWindow:
-		return fmt.Errorf("%w: %d messages in flight; this %s broker allows %d", ErrUnsupported, wanted, caps.Broker, caps.MaxWindow)
-	case longest > 0 && s.timeout > longest:
-		return fmt.Errorf("%w: a handler timeout of %v; this %s broker can hold %v", ErrUnsupported, s.timeout, caps.Broker, longest)
-	}
-	s.maxInFlight = cmp.Or(s.maxInFlight, withinWindow(caps, 4*min(s.concurrency, 1<<24)))
-	return nil
-}
-
-func withinWindow(caps driver.Capabilities, n int) int {
-	return min(n, cmp.Or(caps.MaxWindow, n))
-}
-
-// intake is what the driver is asked for.
-func (s *subscribeSettings) intake(queue driver.Address) driver.Intake {
-	intake := driver.Intake{Address: queue, Mode: s.mode, Guest: s.guest, Window: max(s.maxInFlight, 1), Tags: s.tags}
-	if s.mode != driver.Private {
-		intake.DeadLetters = deadLettersOf(queue)
-	}
-	return intake
 }

@@ -1,207 +1,195 @@
 package mq
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/origin"
+	"github.com/mq/mq/internal/running"
+	"github.com/mq/mq/internal/stored"
+	"github.com/mq/mq/internal/txn"
 )
 
-// nativeCheckFloor is sooner than any broker asks about a half of its own.
-const nativeCheckFloor = 250 * time.Millisecond
-
-var errCommitted = fmt.Errorf("%w: the transaction has been committed", ErrInvalid)
-
-// tx is a transaction that this process prepared.
-type tx struct {
-	producer   *txProducer
-	id         string
-	key        string // unlike the ID, unique
-	preparedAt time.Time
-
-	// These belong to whoever has set busy.
-	out    driver.Outgoing // for Commit to publish, unless there is a half
-	half   driver.Half
-	resent bool // the broker may have a second half
-
-	// These are guarded by the producer's mutex.
-	busy     chan struct{} // closed when the write under way ends
-	verdict  TxState
-	settled  bool  // the verdict has been carried out
-	rejected error // its commit reached some groups, so only its caller may repeat that
+// TxProducer joins a producer group, whose members resolve one another's undecided
+// messages with check. Start one when the process starts, even if it may send
+// nothing, so that what an earlier process left is resolved. ctx bounds this call alone.
+func (c *Client) TxProducer(ctx context.Context, group string, check Checker, opts ...TxOption) (TxProducer, error) {
+	cfg := txn.Config{
+		Group: group, Check: check.ask, CheckAfter: 30 * time.Second, ParkAfter: 24 * time.Hour,
+		Conn: c.conn, Caps: c.caps, Publisher: c.publisher, Subscribe: c.broker.Subscribe, Log: c.settings.Logger,
+		OnClosed: func(p *txn.Producer) { c.services.Remove(p) },
+	}
+	err := cmp.Or(driver.CheckName("producer group", group), require(check != nil, "TxProducer needs a checker"), apply(&cfg, opts...))
+	if err != nil {
+		return nil, err
+	}
+	p, err := running.Start(ctx, &c.services, func() (*txn.Producer, error) { return txn.Join(ctx, cfg) })
+	if err != nil {
+		return nil, err
+	}
+	return txProducer{p, c}, nil
 }
 
-func (x *tx) ID() string { return x.id }
+// TxProducer publishes a message if and only if some local work commits.
+type TxProducer interface {
+	// Prepare stores a message that no consumer sees until it is committed. If
+	// it is left undecided, the group's [Checker] decides.
+	Prepare(ctx context.Context, topic string, msg Message) (Tx, error)
 
-func (x *tx) Commit(ctx context.Context) error { return x.call(ctx, TxCommit) }
+	// Send prepares a message, runs local with its ID, and commits if that returns
+	// nil. local records [TxToken] for the checker. An error from local leaves the
+	// decision to the checker, since a database commit that reported failure may
+	// have happened; [Permanent] rolls back at once.
+	//
+	// Once local has returned nil, Send returns nil, or [ErrTxAborted] if it knows
+	// that the checker rolled back. It never invites a repeat of committed work.
+	Send(ctx context.Context, topic string, msg Message, local func(ctx context.Context, id string) error) (id string, err error)
 
-func (x *tx) Rollback(ctx context.Context, reason string) error {
-	err := x.call(ctx, TxRollback)
-	if err == nil {
-		x.producer.log.Debug("mq: transaction rolled back", "id", x.id, "reason", reason)
-	}
-	return err
+	// Shutdown waits for the calls under way and leaves the group. Undecided
+	// transactions are left to the group's other members, present or future.
+	Shutdown(ctx context.Context) error
 }
 
-func (x *tx) call(ctx context.Context, verdict TxState) error {
-	t := x.producer
-	if err := t.enter(false); err != nil {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		if x.settled {
-			return x.agrees(verdict)
-		}
-		return err
-	}
-	defer t.leave()
-	return x.decide(ctx, verdict)
+// Tx is a prepared message. The first decision on it stands.
+type Tx interface {
+	// ID is the message's ID.
+	ID() string
+
+	// Commit publishes the message; nil means that the broker confirmed it. After
+	// [ErrTxAborted] it is never delivered. After any other error, call Commit
+	// again or leave it to the checker.
+	Commit(ctx context.Context) error
+
+	// Rollback discards the message. Call it only when the local work certainly
+	// did not commit.
+	Rollback(ctx context.Context, reason string) error
 }
 
-// decide makes a decision, unless the opposite one has been made, and carries it out.
-func (x *tx) decide(ctx context.Context, verdict TxState) error {
-	t := x.producer
-	t.mu.Lock()
-	if x.verdict == TxUnknown {
-		x.verdict = verdict
-	}
-	for x.busy != nil && x.verdict == verdict {
-		busy := x.busy
-		t.mu.Unlock()
-		if err := await(ctx, busy); err != nil {
-			return fmt.Errorf("%w: %w", ErrUnconfirmed, err)
-		}
-		t.mu.Lock()
-	}
-	if err := x.agrees(verdict); err != nil || x.settled {
-		t.mu.Unlock()
-		return err
-	}
-	x.busy = make(chan struct{})
-	t.mu.Unlock()
-	defer x.vacate()
+// Checker says what became of the local work behind a message that was left
+// undecided, perhaps by another process. It must answer [TxUnknown] while that
+// work could still commit. An error or a panic counts as TxUnknown.
+type Checker func(ctx context.Context, p *Prepared) (TxState, error)
 
-	var err error
-	switch {
-	case x.half != nil && verdict == TxCommit:
-		_, err = persist(ctx, x.half.Commit)
-	case x.half != nil:
-		_, err = persist(ctx, x.half.Rollback)
-	case verdict == TxCommit:
-		err = t.client.publisher.publish(ctx, &x.out)
-	}
-	if errors.Is(err, ErrRejected) {
-		t.mu.Lock()
-		x.rejected = err
-		t.mu.Unlock()
-	}
-	if wasStored(err) {
-		// A broker that has asked about its half has passed on a copy to retire.
-		x.conclude(verdict, x.half == nil || x.resent || time.Since(x.preparedAt) >= nativeCheckFloor)
-	}
-	return err
+// Prepared is an undecided message.
+type Prepared struct {
+	Message
+	Topic string
+	// Token is what [TxToken] gave the local work.
+	Token      string
+	PreparedAt time.Time
 }
 
-// keyed returns the message with what its half needs to name the transaction.
-func (x *tx) keyed() driver.Outgoing {
-	out := x.out
-	if x.key != x.id {
-		out.Headers = with(out.Headers, map[string]string{headerTxKey: x.key})
-	}
-	return out
+type txTokenKey struct{}
+
+// TxToken returns, for the context of [TxProducer.Send]'s local work, what names that
+// one call. The work records it, and the [Checker] looks for [Prepared.Token]. It is
+// the message's ID if mq chose that; an ID of your own may be sent twice.
+func TxToken(ctx context.Context) string {
+	token, _ := ctx.Value(txTokenKey{}).(string)
+	return token
 }
 
-// park ends a transaction whose commit some group refused. Left to the checker, it
-// might go to another member, which would send it to the other groups again.
-func (x *tx) park(ctx context.Context, refusal error) error {
-	t := x.producer
-	t.mu.Lock()
-	if x.busy != nil || x.settled || x.half != nil {
-		t.mu.Unlock()
-		return refusal
+// TxTokenOf is [TxToken] for the result of [TxProducer.Prepare].
+func TxTokenOf(t Tx) string {
+	if x, ours := t.(*txn.Tx); ours {
+		return x.Token()
 	}
-	x.busy = make(chan struct{})
-	t.mu.Unlock()
-	defer x.vacate()
-
-	parked := t.halfOf(new(x.keyed()))
-	reason := t.parking(&parked.Message, refusal)
-	parked.To = deadLettersOf(t.queue)
-	parked.Headers = with(parked.Headers, deadLetterHeaders(t.queue, 1, errorText(reason)))
-	err := t.client.publisher.publish(ctx, parked)
-	if wasStored(err) {
-		x.conclude(TxCommit, true)
-	}
-	return err
+	return t.ID()
 }
 
-func (x *tx) agrees(verdict TxState) error {
-	switch x.verdict {
-	case verdict:
-		return nil
+// TxState is a [Checker]'s answer.
+type TxState int
+
+const (
+	// TxUnknown means ask again later.
+	TxUnknown TxState = iota
+	// TxCommit means that the local work committed: deliver the message.
+	TxCommit
+	// TxRollback means that the local work did not commit and never will.
+	TxRollback
+)
+
+// String returns "unknown", "commit" or "rollback".
+func (s TxState) String() string {
+	switch s {
+	case TxCommit:
+		return "commit"
 	case TxRollback:
-		return ErrTxAborted
+		return "rollback"
 	default:
-		return errCommitted
+		return "unknown"
 	}
 }
 
-// conclude records a verdict that has been carried out. retire says that a half
-// may be waiting to hear of it.
-func (x *tx) conclude(verdict TxState, retire bool) {
-	t := x.producer
-	if retire {
-		t.ledger.decide(x.key)
+// TxOption configures a [TxProducer].
+type TxOption func(*txn.Config) error
+
+// WithCheckAfter sets how old an undecided message must be before this producer's
+// checker is asked about it. The default is 30 s.
+func WithCheckAfter(d time.Duration) TxOption {
+	return func(s *txn.Config) error {
+		s.CheckAfter = d
+		return require(0 < d && d <= MaxDelay, "WithCheckAfter needs a positive time of at most a year")
 	}
-	x.out = driver.Outgoing{}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	x.verdict, x.settled = verdict, true
-	delete(t.open, x.key)
 }
 
-func (x *tx) vacate() {
-	x.producer.mu.Lock()
-	defer x.producer.mu.Unlock()
-	close(x.busy)
-	x.busy = nil
-}
-
-// openTx returns this process's unsettled transaction of a key, if any, and its
-// verdict so far.
-func (t *txProducer) openTx(key string) (x *tx, verdict TxState, rejected error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if x := t.open[key]; x != nil {
-		return x, x.verdict, x.rejected
+// WithParkAfter sets the age at which a message whose outcome the checker still
+// does not know is logged and moved to the [ParkedTopic]. The default is 24 hours.
+func WithParkAfter(d time.Duration) TxOption {
+	return func(s *txn.Config) error {
+		s.ParkAfter = d
+		return require(d > 0, "WithParkAfter needs a positive time")
 	}
-	return nil, TxUnknown, nil
 }
 
-// learn takes in what another member's checker has decided and carried out.
-func (t *txProducer) learn(keys []string, verdict TxState) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for _, key := range keys {
-		if x := t.open[key]; x != nil && (x.verdict == TxUnknown || x.verdict == verdict) {
-			x.verdict, x.settled = verdict, true
-			delete(t.open, key)
+// ParkedTopic names the dead-letter topic that holds the messages of a producer
+// group whose outcome stayed unknown past [WithParkAfter]. [Client.DeadLetters]
+// lists them, and [Client.Redrive] has the checker asked again.
+func ParkedTopic(producerGroup string) string {
+	return stored.DeadLetters(stored.Halves(producerGroup)).Topic
+}
+
+func (check Checker) ask(ctx context.Context, half *driver.Message, topic, token string) (txn.Verdict, error) {
+	state, err := check(ctx, &Prepared{Message: fromWire(half), Topic: topic, Token: token, PreparedAt: half.Timestamp})
+	return txn.Verdict(state), err
+}
+
+type txProducer struct {
+	*txn.Producer
+	client *Client
+}
+
+func (p txProducer) compose(ctx context.Context, topic string, msg *Message) txn.Compose {
+	return func(out *driver.Outgoing) (token string, report func(error), err error) {
+		token = origin.Of(ctx, msg.ID).Token
+		report, err = p.client.compose(ctx, topic, msg, time.Now(), out)
+		return token, report, err
+	}
+}
+
+func (p txProducer) Prepare(ctx context.Context, topic string, msg Message) (Tx, error) {
+	x, err := p.Producer.Prepare(ctx, p.compose(ctx, topic, &msg))
+	if err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+func (p txProducer) Send(ctx context.Context, topic string, msg Message, local func(ctx context.Context, id string) error) (string, error) {
+	if err := require(local != nil, "Send needs the local work"); err != nil {
+		return "", err
+	}
+	var failure error
+	err := p.Producer.Send(ctx, p.compose(ctx, topic, &msg), func(x *txn.Tx) txn.Verdict {
+		switch failure = local(context.WithValue(ctx, txTokenKey{}, x.Token()), x.ID()); ResponseTo(failure).Action {
+		case ActionFinish:
+			return txn.Commit
+		case ActionReject:
+			return txn.Rollback
 		}
-	}
+		return txn.Unknown
+	})
+	return msg.ID, cmp.Or(failure, err)
 }
-
-// forgetAbandoned drops transactions so old that their halves have been resolved
-// or parked, although no notice of it came.
-func (t *txProducer) forgetAbandoned() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for key, x := range t.open {
-		if time.Since(x.preparedAt)-decisionLife > max(t.checkAfter, t.parkAfter) {
-			delete(t.open, key)
-		}
-	}
-}
-
-// String keeps formatting away from the client's settings.
-func (x *tx) String() string { return "mq.Tx(" + x.id + ")" }

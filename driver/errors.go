@@ -29,3 +29,11 @@ var (
 	// ErrClosed means that the client has been shut down.
 	ErrClosed = errors.New("mq: closed")
 )
+
+// Retryable reports whether a call that failed with err is worth making again.
+func Retryable(err error) bool {
+	return errors.Is(err, ErrUnavailable) || errors.Is(err, ErrUnconfirmed) && !errors.Is(err, ErrUnreplicated)
+}
+
+// Stored reports whether consumers will get a message whose publish returned err.
+func Stored(err error) bool { return err == nil || errors.Is(err, ErrUnreplicated) }

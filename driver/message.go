@@ -76,6 +76,21 @@ type Outgoing struct {
 	// [ErrUnreplicated]. Any other error is final and, but for [ErrRejected], means
 	// that nothing was stored.
 	Err error
+
+	// Completer, unless nil, is told of [Outgoing.Complete].
+	Completer Completer
+}
+
+// Completer takes a message's result.
+type Completer interface{ Complete(err error) }
+
+// Complete passes on Err without waiting for the rest of the batch, which may be held
+// up by a sick queue or server. The driver must not touch the message afterwards. It
+// may be called from any goroutine, once, before [Conn.Publish] returns.
+func (o *Outgoing) Complete() {
+	if o.Completer != nil {
+		o.Completer.Complete(o.Err)
+	}
 }
 
 // Source tells apart the connections or partitions that feed one [Receiver].

@@ -1,0 +1,143 @@
+package consume
+
+import (
+	"slices"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/internal/stored"
+	"github.com/mq/mq/internal/wait"
+)
+
+// copyBackoff spaces out the tries on a message that cannot be copied or read.
+var copyBackoff = backoff.Policy{First: time.Second, Max: time.Minute}
+
+// admitLocked decides what becomes of a message that has just arrived.
+func (s *Subscription) admitLocked(l *lease, now time.Time) {
+	switch {
+	case l.session.leavingLocked(l.Receipt.Source), s.Mode == driver.Shared && s.restingLocked():
+		s.handBackLocked(l)
+	case l.Unreadable != nil:
+		s.leaveUnreadLocked(l)
+	case s.Raw:
+		s.enqueueLocked(l)
+	case s.Tags != nil && !slices.Contains(s.Tags, l.Tag):
+		s.ackLocked(l)
+	case s.recallLocked(l):
+		s.joinKeyLocked(l)
+		s.resumeLocked(l)
+	case l.DueAt.After(now):
+		s.postponeLocked(l, now)
+	default:
+		s.enqueueLocked(l)
+	}
+}
+
+// resumeLocked goes on with a message that has waited here, or come back to this member.
+func (s *Subscription) resumeLocked(l *lease) {
+	switch now := time.Now(); {
+	case l.rejection != "":
+		s.deadLetterLocked(l, l.rejection)
+	case !l.DueAt.After(now):
+		s.enqueueLocked(l)
+	case s.retriesInPlace():
+		s.waitHereLocked(l, l.DueAt)
+	default:
+		s.postponeLocked(l, now)
+	}
+}
+
+// postponeLocked deals with a message that has come before it is due: after a broker's
+// restart, past its longest delay, or from a publisher whose clock is ahead.
+func (s *Subscription) postponeLocked(l *lease, now time.Time) {
+	se := l.session
+	soon := l.DueAt.Sub(now) <= max(time.Second, s.broker.Caps.DelayMargin)
+	canDefer := se.deferrer != nil && s.Mode != driver.Ordered && (l.Redeliveries < redeliveriesToCopy || s.Mode == driver.Private)
+	switch {
+	case soon, s.Mode == driver.Private && !canDefer:
+		s.holdUntilLocked(l, l.DueAt, true, func() {
+			// A timer and the wall clock can drift apart.
+			if now := time.Now(); l.DueAt.After(now) {
+				s.postponeLocked(l, now)
+			} else {
+				s.enqueueLocked(l)
+			}
+		})
+	case canDefer:
+		s.deferToLocked(l, l.DueAt)
+	default:
+		s.copyBackLocked(l)
+	}
+}
+
+func (s *Subscription) deferToLocked(l *lease, until time.Time) {
+	s.rememberLocked(l)
+	s.endLocked(l)
+	l.session.deferrals = append(l.session.deferrals, deferral{l.Receipt, until})
+}
+
+// leaveUnreadLocked keeps a message in a newer format in the broker, for a member that
+// has been upgraded.
+func (s *Subscription) leaveUnreadLocked(l *lease) {
+	s.logErrorLocked("mq: message left in the broker: a newer release of mq stored it", l, l.Unreadable)
+	until := time.Now().Add(copyBackoff.After(l.Redeliveries + 1))
+	switch {
+	case s.Mode == driver.Ordered, s.Raw:
+		s.holdUntilLocked(l, time.Time{}, true, nil)
+	case l.session.deferrer != nil:
+		s.deferToLocked(l, until.Add(s.broker.Caps.DelayMargin))
+	default:
+		s.holdUntilLocked(l, until, true, func() { s.releaseLocked(l) })
+	}
+}
+
+// handBackLocked returns an unstarted message to the group, at no cost in attempts.
+func (s *Subscription) handBackLocked(l *lease) {
+	s.rememberLocked(l)
+	se := l.session
+	switch {
+	case s.Mode == driver.Ordered, se.withdrawals[l.Receipt.Source] != nil:
+		s.endLocked(l) // the driver returns it with the rest of its source
+	case s.Mode == driver.Shared && l.Redeliveries >= redeliveriesToCopy && l.copyFailures == 0 &&
+		l.Unreadable == nil && !s.Raw && !stored.IsDeadLetterTopic(s.Queue.Topic):
+		s.copyBackLocked(l)
+	default:
+		s.releaseLocked(l)
+	}
+}
+
+// windDownLocked hands back the unstarted messages of the sources that are leaving.
+//
+// Where the broker keeps only a position, handing back a message replays all that
+// follow it. An ordered group cannot get round that with a copy, so it still runs
+// those that precede one it has started, unless a retry holds them up.
+func (se *session) windDownLocked() {
+	s := se.sub
+	catchUp := s.Mode == driver.Ordered && s.broker.Caps.Log
+	stuck := map[driver.Source]bool{}
+	for _, l := range slices.Collect(se.leases.All()) {
+		source := l.Receipt.Source
+		if !l.inSession.Linked() || !l.unstarted() || !se.leavingLocked(source) {
+			continue
+		}
+		behind := catchUp && !stuck[source] && l.arrival < se.latestStarted[source]
+		switch {
+		case behind && l.hold == nil && (l.keyQueue == nil || l.keyQueue.leases.Front().Receipt.Source == source):
+			s.catchUpLocked(l)
+		case behind && l.hold != nil && !l.tried && !l.suspect && l.copyFailures == 0 && l.Unreadable == nil:
+			s.copyBackLocked(l) // it is merely early, and order does not cover delayed messages
+		default:
+			stuck[source] = true
+			s.handBackLocked(l)
+		}
+	}
+	s.wakeWorkerLocked()
+	wait.Notify(s.wake)
+}
+
+// logErrorLocked logs an error about l without holding up the caller, who has the mutex.
+func (s *Subscription) logErrorLocked(what string, l *lease, err error) {
+	id, attempts := l.ID, l.Attempts
+	s.goroutines.Go(func() { s.log.Error(what, "id", id, "attempts", attempts, "error", err) })
+}

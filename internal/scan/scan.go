@@ -1,0 +1,297 @@
+// Package scan goes once through what a queue holds. No broker can browse a queue, so
+// a scan subscribes, and keeps what it passes over unanswered until the end.
+package scan
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/internal/consume"
+	"github.com/mq/mq/internal/publish"
+	"github.com/mq/mq/internal/stored"
+	"github.com/mq/mq/internal/wait"
+)
+
+// copyGrace is how long a scan that is cancelled waits for the copies under way.
+const copyGrace = 10 * time.Second
+
+// Scan is one pass through a queue.
+type Scan struct {
+	Caps      driver.Capabilities
+	Subscribe consume.SubscribeFunc
+	Ping      func(context.Context) error
+	Stats     func(context.Context, driver.Address) (driver.Stats, error)
+
+	Queue       driver.Address
+	Concurrency int
+	// Wanted picks the messages to visit; nil is all.
+	Wanted func(*driver.Message) bool
+	// Visit reports whether it has taken the message, which then leaves the queue.
+	Visit func(context.Context, *driver.Message) (taken bool, err error)
+	// Progress is told the number taken, and Took the ID of each, one call at a time.
+	Progress func(taken int)
+	Took     func(id string)
+	// Follow goes on until the context ends.
+	Follow bool
+
+	pass    string
+	started time.Time
+
+	reporting sync.Mutex // makes the calls of progress and took one at a time
+	reported  int
+
+	mu                        sync.Mutex
+	expected                  int // messages that waited at the start, or -1
+	passed                    map[identity]struct{}
+	seen, kept, taken, active int
+	lastActive                time.Time
+	err                       error
+}
+
+// Run returns the number of messages taken.
+func (sc *Scan) Run(ctx context.Context) (int, error) {
+	sc.pass, sc.started = stored.NewID(), time.Now()
+	expected, err := sc.depth(ctx)
+	if err != nil || expected == 0 {
+		return 0, err
+	}
+	sc.expected, sc.passed = expected, map[identity]struct{}{}
+
+	var members []*consume.Subscription
+	for over, disconnected := false, false; err == nil && !over; {
+		// One member can keep only so many; another goes on from there.
+		if most := sc.Caps.MaxWindow; len(members) == 0 || most > 0 && sc.keptSoFar() >= most*len(members) {
+			var member *consume.Subscription
+			if member, err = sc.join(ctx); err != nil {
+				break
+			}
+			members = append(members, member)
+		}
+		if err = backoff.Sleep(ctx, 20*time.Millisecond); err == nil && wait.Closed(members[0].Done()) {
+			err = driver.ErrClosed
+		}
+		disconnected = disconnected || slices.ContainsFunc(members, func(m *consume.Subscription) bool { return m.State() == consume.Reconnecting })
+		if err == nil && sc.stalled(expected) {
+			over, err = sc.checkSilence(ctx, members, expected, disconnected)
+		}
+	}
+	err = errors.Join(err, sc.leave(ctx, members))
+
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	return sc.taken, errors.Join(sc.err, err)
+}
+
+// checkSilence tells the end of the queue from a broker that is slow or away. A
+// connection that has come back proves nothing, as the broker may still hold
+// messages for the old one.
+func (sc *Scan) checkSilence(ctx context.Context, members []*consume.Subscription, expected int, disconnected bool) (over bool, err error) {
+	sc.mu.Lock()
+	failed, complete, silence := sc.err != nil, expected >= 0 && sc.taken >= expected, time.Since(sc.lastActive)
+	sc.mu.Unlock()
+	switch {
+	case failed, complete && disconnected:
+		return true, nil
+	case disconnected:
+		return true, fmt.Errorf("%w: the connection was lost on the way, so messages may have been missed", driver.ErrUnavailable)
+	}
+	if reporter, ok := members[0].Receiver().(driver.EndReporter); ok {
+		over, err = sc.checkEnd(ctx, reporter, silence)
+		return over && (err != nil || members[0].Idle()), err
+	}
+	var left driver.Stats
+	if err = sc.Ping(ctx); err == nil && expected >= 0 { // any one server answers a Ping, but counting takes them all
+		left, err = sc.Stats(ctx, sc.Queue)
+	}
+	switch {
+	case err != nil && !complete:
+		return true, fmt.Errorf("the broker stopped answering, so messages may have been missed: %w", err)
+	case err != nil, left.Ready <= 0, sc.Caps.Log: // a log counts what the scan has kept, too
+		return true, nil
+	case silence >= wait.CallTimeout:
+		return true, fmt.Errorf("%w: the broker has not handed over %d ready messages in %v; in an ordered group, stop the other members first",
+			driver.ErrUnavailable, left.Ready, wait.CallTimeout)
+	}
+	return false, backoff.Sleep(ctx, sc.lag())
+}
+
+// checkEnd is checkSilence for a broker that knows where the backlog ends.
+func (sc *Scan) checkEnd(ctx context.Context, reporter driver.EndReporter, silence time.Duration) (over bool, err error) {
+	err = consume.Call(ctx, func(ctx context.Context) (err error) {
+		over, err = reporter.ReachedEnd(ctx)
+		return err
+	})
+	switch {
+	case err != nil:
+		return true, fmt.Errorf("the broker stopped answering, so messages may have been missed: %w", err)
+	case !over && silence >= wait.CallTimeout:
+		return true, fmt.Errorf("%w: the broker has not handed over the rest in %v; stop the group's other members first", driver.ErrUnavailable, wait.CallTimeout)
+	}
+	return over, nil
+}
+
+// lag is how far a broker's counts may trail what it has confirmed. A log's come
+// from an index that is built afterwards, and a busy broker is slow to build it.
+func (sc *Scan) lag() time.Duration {
+	if sc.Caps.Log {
+		return 3 * time.Second
+	}
+	return 200 * time.Millisecond
+}
+
+// depth returns how many messages wait, or -1 if the broker does not say. A scan
+// that follows waits for the first, since joining would create a mistyped group.
+func (sc *Scan) depth(ctx context.Context) (int, error) {
+	for answered := false; ; answered = true {
+		stats, err := sc.Stats(ctx, sc.Queue)
+		outage := answered && sc.Follow && (driver.Retryable(err) || errors.Is(err, context.DeadlineExceeded))
+		switch {
+		case err != nil && !outage:
+			return -1, ctx.Err() // the scan can do without
+		case err == nil && (stats.Ready > 0 || !sc.Follow && time.Since(sc.started) >= sc.lag()):
+			return int(stats.Ready), nil
+		}
+		pause := 100 * time.Millisecond
+		if time.Since(sc.started) > sc.lag() {
+			pause = 500 * time.Millisecond // this may go on for days
+		}
+		if err := backoff.Sleep(ctx, pause); err != nil {
+			return -1, err
+		}
+	}
+}
+
+func (sc *Scan) join(ctx context.Context) (*consume.Subscription, error) {
+	cfg := consume.NewConfig(sc.Queue, sc.handle)
+	cfg.Raw, cfg.Guest, cfg.Concurrency, cfg.MaxInFlight = true, true, sc.Concurrency, consume.WithinWindow(sc.Caps, 256)
+	member, err := sc.Subscribe(ctx, cfg)
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	sc.lastActive = time.Now()
+	return member, err
+}
+
+// leave lets the copies under way finish even after ctx has ended, as each that
+// is cut short may become a duplicate.
+func (sc *Scan) leave(ctx context.Context, members []*consume.Subscription) error {
+	leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), wait.CallTimeout)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() {
+		grace := copyGrace
+		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			grace = time.Second // the caller has no more time to give
+		}
+		_ = backoff.Sleep(leaving, grace)
+		cancel()
+	})()
+	for _, member := range members {
+		member.Pause() // or each would get what the others hand back
+	}
+	var errs []error
+	for _, member := range members {
+		errs = append(errs, member.Shutdown(leaving))
+	}
+	return errors.Join(errs...)
+}
+
+func (sc *Scan) keptSoFar() int {
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	return sc.kept
+}
+
+// stalled reports a failure, or a silence that may be the end: a short one once all
+// that the broker counted has come, and otherwise a long one.
+func (sc *Scan) stalled(expected int) bool {
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	silence := 3 * time.Second
+	if expected >= 0 && sc.seen >= expected {
+		silence = sc.lag()
+	}
+	return sc.err != nil || !sc.Follow && !sc.lastActive.IsZero() && sc.active == 0 && time.Since(sc.lastActive) >= silence
+}
+
+func (sc *Scan) handle(a *consume.Attempt, m *driver.Message) consume.Outcome {
+	id := identify(m)
+	sc.mu.Lock()
+	_, repeat := sc.passed[id] // the broker took it back, and has sent it again
+	skip := repeat || m.Headers[stored.Pass] == sc.pass
+	late := !skip && sc.isLate(m)
+	failed := sc.err != nil
+	if !skip && !late {
+		sc.seen++
+		sc.active++
+	}
+	sc.mu.Unlock()
+
+	var taken bool
+	var err error
+	if !skip && !failed && (sc.Wanted == nil || sc.Wanted(m)) {
+		taken, err = sc.Visit(a, m)
+	}
+	if taken {
+		sc.report(m.ID)
+	}
+
+	sc.mu.Lock()
+	defer sc.mu.Unlock()
+	if !skip && !late {
+		sc.active--
+		sc.lastActive = time.Now()
+	}
+	if sc.err == nil && err != nil && a.Err() == nil {
+		sc.err = err
+	}
+	if taken {
+		sc.taken++
+		return consume.Outcome{}
+	}
+	sc.kept++
+	sc.passed[id] = struct{}{}
+	return consume.Outcome{Action: consume.Keep}
+}
+
+// isLate reports whether a dead letter came after the start. Those can keep coming,
+// so the scan visits them but does not wait for their end. Its time may be by a clock
+// that is ahead, so the broker's count has the first word.
+func (sc *Scan) isLate(m *driver.Message) bool {
+	beyondCount := sc.expected >= 0 && sc.seen >= sc.expected || sc.expected < 0 && time.Since(sc.started) > wait.CallTimeout
+	return beyondCount && !sc.Follow && stored.ParseTime(m.Headers[stored.DeadAt]).After(sc.started)
+}
+
+func (sc *Scan) report(id string) {
+	sc.reporting.Lock()
+	defer sc.reporting.Unlock()
+	if sc.reported++; sc.Progress != nil {
+		sc.Progress(sc.reported)
+	}
+	if sc.Took != nil {
+		sc.Took(id)
+	}
+}
+
+// identity tells apart the messages of a queue, whose IDs may repeat, in little memory.
+type identity [16]byte
+
+func identify(m *driver.Message) identity {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %d %d", m.ID, m.Headers[stored.DeadAt], m.Timestamp.UnixNano(), m.Attempts))
+	return identity(sum[:])
+}
+
+// Copy publishes a visited message, perhaps on another broker.
+func (sc *Scan) Copy(ctx context.Context, to *publish.Publisher, out *driver.Outgoing) (taken bool, err error) {
+	out.Headers = stored.With(out.Headers, map[string]string{stored.Pass: sc.pass})
+	if size := out.Size(); size > to.Caps.MaxSize && !out.Salvage {
+		return false, fmt.Errorf("message %q: %w", out.ID, to.TooLarge(size))
+	}
+	err = to.Copy(ctx, out)
+	return err == nil, err
+}
