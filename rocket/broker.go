@@ -1,6 +1,7 @@
 package rocket
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -25,6 +26,9 @@ const (
 	// maxSends bounds the sends under way to a broker. It refuses those that have
 	// queued for 200 ms, whoever made them, so a flood would fail others too.
 	maxSends = 64
+
+	// shunning is how long a broker that could not replicate a message is avoided.
+	shunning = 10 * time.Second
 )
 
 // hello leaves a producer group that nobody has joined. Every broker and the proxy
@@ -34,13 +38,17 @@ var hello = &remoting.Request{Code: remoting.Unregister, Fields: []remoting.Fiel
 }}
 
 // broker is a named share of the cluster's queues, served by whichever address
-// is its master.
+// is its master, or for reading by a replica while it has none.
 type broker struct {
 	client *conn
 	name   string
 	addr   atomic.Pointer[string]
 	listed time.Time // when addr last was, under the client's mutex
 	link   *redial.Link[*session]
+	// masterless says that addr is a replica's.
+	masterless atomic.Bool
+	// unreplicated is when it last stored a message without a replica, in Unix nanoseconds, or 0.
+	unreplicated atomic.Int64
 
 	// sending has an item for each send that awaits its reply.
 	sending chan struct{}
@@ -55,13 +63,18 @@ type session struct {
 	*remoting.Conn
 	settings
 	broker *broker
+	// replica says that the server takes no messages, and that its master will
+	// not learn of the offsets that are stored on it.
+	replica bool
 }
 
 // Broken makes the link follow a broker whose master has changed.
-func (s *session) Broken() bool { return s.Conn.Broken() || s.Addr != *s.broker.addr.Load() }
+func (s *session) Broken() bool {
+	return s.Conn.Broken() || s.Addr != *s.broker.addr.Load() || s.replica != s.broker.masterless.Load()
+}
 
 // brokerAt returns a broker, given each name server's listing of it, or nil if
-// none of them names a master.
+// none of them names an address.
 //
 // Moving to another address costs duplicates, and servers may name one broker
 // differently, as each proxy names itself. So the address in use stays until it
@@ -72,36 +85,55 @@ func (c *conn) brokerAt(name string, listings []brokerData) (*broker, error) {
 	if c.life.Err() != nil {
 		return nil, errClosed
 	}
-	var masters []string
+	var masters, replicas []string
 	for _, listing := range listings {
-		if addr := listing.BrokerAddrs[masterID]; addr != "" {
-			masters = append(masters, addr)
+		master, others := listing.addresses()
+		if master != "" && !slices.Contains(masters, master) {
+			masters = append(masters, master)
+		}
+		if !c.proxied { // which passes requests to masters alone
+			replicas = append(replicas, others...)
 		}
 	}
-	if len(masters) == 0 {
+	offered, masterless := masters, len(masters) == 0
+	if masterless {
+		offered = slices.Compact(slices.Sorted(slices.Values(replicas)))
+	}
+	if len(offered) == 0 {
 		return nil, nil
 	}
 	b := c.brokers[name]
 	if b == nil {
 		b = &broker{client: c, name: name, sending: make(chan struct{}, maxSends)}
 		b.link = redial.New(b.logIn)
-		b.addr.Store(&masters[0])
+		b.moveLocked(offered[0], masterless)
 		c.brokers[name] = b
 	}
 	current := *b.addr.Load()
-	if slices.Contains(masters, current) || c.proxied {
+	at := slices.Index(offered, current)
+	if at >= 0 || c.proxied {
 		b.listed = time.Now()
 	}
-	demoted := !slices.Contains(masters, current) && slices.ContainsFunc(listings, func(listing brokerData) bool {
-		return slices.Contains(slices.Collect(maps.Values(listing.BrokerAddrs)), current)
-	})
-	other := slices.IndexFunc(masters, func(addr string) bool { return addr != current })
-	if other >= 0 && (demoted || b.down.Load() || time.Since(b.listed) > addressLife) {
-		b.addr.Store(&masters[other])
-		b.listed = time.Now()
-		b.down.Store(false)
+	next := offered[(at+1)%len(offered)]
+	switch {
+	case at >= 0 && masterless != b.masterless.Load(): // it has changed its role
+		b.moveLocked(current, masterless)
+	case next == current:
+	case b.down.Load(), at < 0 && slices.Contains(replicas, current), !masterless && b.masterless.Load():
+		b.moveLocked(next, masterless)
+	case !masterless && time.Since(b.listed) > addressLife: // a master that works is not left for a replica
+		b.moveLocked(next, masterless)
 	}
 	return b, nil
+}
+
+// moveLocked needs the client's mutex.
+func (b *broker) moveLocked(addr string, replica bool) {
+	b.masterless.Store(true) // so that no dial meanwhile takes a replica for a master
+	b.addr.Store(&addr)
+	b.masterless.Store(replica)
+	b.listed = time.Now()
+	b.down.Store(false)
 }
 
 func (c *conn) knownBrokers() []*broker {
@@ -113,16 +145,36 @@ func (c *conn) knownBrokers() []*broker {
 // reach returns a session with each of the brokers that answer, in their order.
 // It fails if none does.
 func reach(ctx context.Context, brokers []*broker) ([]*session, error) {
+	return reachBy(ctx, brokers, (*broker).session)
+}
+
+// reachMasters is reach for what a replica cannot do.
+func reachMasters(ctx context.Context, brokers []*broker) ([]*session, error) {
+	return reachBy(ctx, brokers, (*broker).master)
+}
+
+func reachBy(ctx context.Context, brokers []*broker, connect func(*broker, context.Context) (*session, error)) ([]*session, error) {
 	sessions, failures := gather(ctx, brokers, brokerGrace, func(ctx context.Context, b *broker) (*session, error) {
-		return b.session(ctx)
+		return connect(b, ctx)
 	})
 	if len(sessions) > 0 {
 		return sessions, nil
 	}
-	if failures == nil {
-		return nil, fmt.Errorf("%w: no RocketMQ broker has a master", driver.ErrUnavailable)
+	return nil, cmp.Or(failures, errNoMaster)
+}
+
+// master is session, unless that would be with a replica.
+func (b *broker) master(ctx context.Context) (*session, error) {
+	if !b.masterless.Load() {
+		if s, err := b.session(ctx); err != nil || !s.replica {
+			return s, err
+		}
 	}
-	return nil, failures
+	return nil, b.errMasterless()
+}
+
+func (b *broker) errMasterless() error {
+	return fmt.Errorf("%w: broker %s has only a replica", errNoMaster, b.name)
 }
 
 // session returns the connection that publishers and requests share.
@@ -145,9 +197,12 @@ func (b *broker) reserve(ctx context.Context) error {
 	}
 }
 
-// usable reports whether the broker is thought to be up. If not, it finds out
-// in the background, so that nobody waits for a dial that may hang.
+// usable reports whether the broker's master is thought to be up. If not, it finds
+// out in the background, so that nobody waits for a dial that may hang.
 func (b *broker) usable() bool {
+	if b.masterless.Load() {
+		return false
+	}
 	if !b.down.Load() {
 		return true
 	}
@@ -166,20 +221,47 @@ func (b *broker) usable() bool {
 	return false
 }
 
+// replicates reports whether the broker has lately made its messages as durable as it is set to.
+func (b *broker) replicates() bool {
+	failed := b.unreplicated.Load()
+	return failed == 0 || time.Now().UnixNano()-failed > int64(shunning)
+}
+
 // dial opens a connection of the caller's own. Its settings are not filled in.
 func (b *broker) dial(ctx context.Context, onRequest func(*remoting.Command)) (*session, error) {
 	c := b.client
-	conn, err := remoting.Dial(ctx, &c.cfg, *b.addr.Load(), remoting.Options{
+	addr := b.addr.Load()
+	s := &session{broker: b, replica: b.masterless.Load()}
+	var err error
+	s.Conn, err = remoting.Dial(ctx, &c.cfg, *addr, remoting.Options{
 		Credentials: c.credentials, Timeout: c.cfg.WriteTimeout,
 		Probe: hello, Heartbeat: c.cfg.Heartbeat, OnRequest: onRequest,
 	})
+	if err == nil && s.replica {
+		if err = s.checkReadable(ctx); err != nil {
+			_ = s.Close()
+		}
+	}
 	if err != nil {
-		if ctx.Err() == nil {
+		if ctx.Err() == nil && b.addr.Load() == addr {
 			b.down.Store(true)
 		}
 		return nil, explain(err, "connecting to broker "+b.name)
 	}
-	return &session{Conn: conn, broker: b}, nil
+	return s, nil
+}
+
+// checkReadable finds out whether a replica serves pulls. One that does not calls
+// itself busy, before it looks at the request.
+func (s *session) checkReadable(ctx context.Context) error {
+	reply, err := s.CallOnce(ctx, s.pullRequest(queueID{selfTestTopic, noQueue}, selfTestGroup, pull{count: 1}))
+	switch {
+	case reply == nil:
+		return err
+	case reply.Status() == remoting.SystemBusy && strings.Contains(reply.Remark, "REJECTREQUEST"):
+		return fmt.Errorf("%w, whose slaveReadEnable is off", s.broker.errMasterless())
+	}
+	return nil
 }
 
 func (b *broker) logIn(ctx context.Context) (*session, error) {

@@ -1,10 +1,12 @@
 package rocket
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
 	"maps"
+	"net"
 	"regexp"
 	"slices"
 	"strings"
@@ -19,8 +21,7 @@ const (
 	// nameServerGrace is how long the other name servers are waited for once one has answered.
 	nameServerGrace = 100 * time.Millisecond
 
-	// patience is how long a broker keeps its queues after the name servers drop
-	// it. Until then keys hash as before, and their messages wait for it.
+	// patience is how long a broker is still dialled after the name servers drop it.
 	patience = time.Hour
 
 	masterID            = "0"
@@ -35,11 +36,30 @@ type brokerData struct {
 	BrokerAddrs         map[string]string
 }
 
+// addresses returns the master's, which may be empty, and the replicas'.
+func (d brokerData) addresses() (master string, replicas []string) {
+	for _, id := range slices.Sorted(maps.Keys(d.BrokerAddrs)) {
+		addr := d.BrokerAddrs[id]
+		// A broker joins its address and port with a colon, even if that is IPv6.
+		if i := strings.LastIndexByte(addr, ':'); i >= 0 {
+			addr = net.JoinHostPort(strings.Trim(addr[:i], "[]"), addr[i+1:])
+		}
+		if id == masterID {
+			master = addr
+		} else if addr != "" {
+			replicas = append(replicas, addr)
+		}
+	}
+	return master, replicas
+}
+
 // share is one broker's part of a topic.
 type share struct {
-	broker        *broker
-	reads, writes int
-	listed        time.Time
+	broker *broker
+	// Of so many queues, the first reads may be read and the first writes written.
+	queues, reads, writes int
+	stamp                 stamp
+	listed                time.Time
 }
 
 // target is a queue that can be sent to.
@@ -52,10 +72,22 @@ type target struct {
 type route struct {
 	shares  []share // sorted by the broker's name
 	targets []target
+
+	layout layout
+	homes  []home // by the hash of a key
+	// absent names the brokers of the layout that have no share, being away.
+	absent []string
+	// garbled is why there is no layout, if its record is at fault.
+	garbled error
 }
 
-func newRoute(shares map[string]share) *route {
-	r := &route{}
+func newRoute(shares map[string]share, l layout) *route {
+	r := &route{layout: l, homes: l.homes(shares)}
+	for _, s := range l.serving() {
+		if _, listed := shares[s.broker]; !listed {
+			r.absent = append(r.absent, cmp.Or(s.broker, "(unnamed)"))
+		}
+	}
 	for _, name := range slices.Sorted(maps.Keys(shares)) {
 		s := shares[name]
 		r.shares = append(r.shares, s)
@@ -72,6 +104,11 @@ func (r *route) brokers() []*broker {
 		brokers = append(brokers, s.broker)
 	}
 	return brokers
+}
+
+// isAllIn reports whether there is a session with every broker that has the topic.
+func (r *route) isAllIn(sessions []*session) bool {
+	return len(r.absent) == 0 && len(sessions) == len(r.shares)
 }
 
 // shareOf is the zero value for a broker that does not have the topic.
@@ -130,32 +167,32 @@ func (c *conn) listBrokers(ctx context.Context) (brokers []*broker, clusters []s
 	if err != nil {
 		return nil, nil, explain(err, doing)
 	}
-	masters := map[string][]brokerData{}
+	listings := map[string][]brokerData{}
 	for _, body := range bodies {
 		info, err := decodeJSON[struct{ BrokerAddrTable map[string]brokerData }](body)
 		if err != nil {
 			return nil, nil, explain(err, doing)
 		}
 		for name, listing := range info.BrokerAddrTable {
-			if listing.BrokerAddrs[masterID] != "" {
-				masters[name] = append(masters[name], listing)
-			}
+			listings[name] = append(listings[name], listing)
 		}
 	}
-	for _, name := range slices.Sorted(maps.Keys(masters)) {
-		cluster := masters[name][0].Cluster
+	for _, name := range slices.Sorted(maps.Keys(listings)) {
+		cluster := listings[name][0].Cluster
 		clusters = append(clusters, cluster)
 		if c.cluster == "" || c.cluster == cluster {
-			b, err := c.brokerAt(name, masters[name])
+			b, err := c.brokerAt(name, listings[name])
 			if err != nil {
 				return nil, nil, err
 			}
-			brokers = append(brokers, b)
+			if b != nil {
+				brokers = append(brokers, b)
+			}
 		}
 	}
 	clusters = slices.Compact(slices.Sorted(slices.Values(clusters)))
 	switch {
-	case len(masters) == 0:
+	case len(listings) == 0:
 		return nil, nil, fmt.Errorf("%w: no broker has registered with the name servers", driver.ErrUnavailable)
 	case len(brokers) == 0:
 		return nil, nil, fmt.Errorf("%w: no broker is in the cluster that URL key cluster names; there are brokers in %q",
@@ -195,8 +232,8 @@ func readRoute(body []byte, shares map[string]share, listings map[string][]broke
 	data, err := decodeJSON[struct {
 		BrokerDatas []brokerData
 		QueueDatas  []struct {
-			BrokerName                          string
-			ReadQueueNums, WriteQueueNums, Perm int
+			BrokerName                                        string
+			ReadQueueNums, WriteQueueNums, Perm, TopicSysFlag int
 		}
 	}](body)
 	if err != nil {
@@ -206,8 +243,9 @@ func readRoute(body []byte, shares map[string]share, listings map[string][]broke
 		listings[listing.BrokerName] = append(listings[listing.BrokerName], listing)
 	}
 	for _, queues := range data.QueueDatas {
-		s := share{reads: queues.ReadQueueNums, writes: queues.WriteQueueNums, listed: time.Now()}
-		if min(s.reads, s.writes) < 0 || max(s.reads, s.writes) > maxListedQueues {
+		s := share{reads: queues.ReadQueueNums, writes: queues.WriteQueueNums, stamp: readStamp(queues.TopicSysFlag), listed: time.Now()}
+		s.queues = max(s.reads, s.writes)
+		if min(s.reads, s.writes) < 0 || s.queues > maxListedQueues {
 			return fmt.Errorf("%w: a route with %d and %d queues", remoting.ErrMalformed, s.reads, s.writes)
 		}
 		if queues.Perm&permRead == 0 {

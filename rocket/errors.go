@@ -12,6 +12,8 @@ import (
 var (
 	errClosed     = fmt.Errorf("%w: connection", driver.ErrClosed)
 	errNoBroker   = fmt.Errorf("%w: the proxy knows no broker", driver.ErrUnavailable)
+	errNoMaster   = fmt.Errorf("%w: no RocketMQ master", driver.ErrUnavailable)
+	errBehind     = fmt.Errorf("%w: an earlier message to the same queue was not confirmed", driver.ErrUnavailable)
 	errOutOfPlace = fmt.Errorf("%w: a record from outside the offsets that were pulled", remoting.ErrMalformed)
 )
 
@@ -45,7 +47,7 @@ func sendError(err error, topic string) error {
 		return nil
 	}
 	refusal, refused := errors.AsType[*remoting.Refusal](err)
-	kind := driver.ErrUnconfirmed // as after a flush or replica timeout
+	kind := driver.ErrUnconfirmed
 	switch {
 	case errors.Is(err, remoting.ErrNotSent):
 		kind = driver.ErrUnavailable
@@ -61,6 +63,8 @@ func sendError(err error, topic string) error {
 func refusalKind(r *remoting.Refusal) error {
 	says := func(words string) bool { return strings.Contains(r.Remark, words) }
 	switch r.Status {
+	case remoting.FlushTimeout, remoting.NoReplica, remoting.ReplicaTimeout:
+		return driver.ErrUnreplicated
 	case remoting.SystemBusy, remoting.ServiceNotAvailable, remoting.GoAway, remoting.NoSuchTopic, remoting.InvalidParameter:
 		return driver.ErrUnavailable
 	case remoting.NoPermission:
@@ -80,12 +84,18 @@ func refusalKind(r *remoting.Refusal) error {
 		if says("size exceeded") {
 			return driver.ErrTooLarge
 		}
+		if says("in-sync replicas not enough") {
+			return driver.ErrUnavailable
+		}
 		if says("timerWheelEnable") {
 			return driver.ErrUnsupported
 		}
 	}
 	return driver.ErrUnconfirmed
 }
+
+// wasStored reports whether consumers will get a message that was sent with this outcome.
+func wasStored(err error) bool { return err == nil || errors.Is(err, driver.ErrUnreplicated) }
 
 func isDenial(err error) bool { return errors.Is(err, driver.ErrDenied) }
 

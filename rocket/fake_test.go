@@ -111,14 +111,16 @@ func TestSendOutcomes(t *testing.T) {
 		reply answer
 		want  error
 	}{
-		"flush timeout":   {refusing(10, ""), driver.ErrUnconfirmed},
-		"replica timeout": {refusing(12, ""), driver.ErrUnconfirmed},
-		"unknown status":  {refusing(-7, "\x1b[2J"), driver.ErrUnconfirmed},
-		"garbage":         {raw("\x00\x00\x00\x08\x01\x00\x00\x04????"), driver.ErrUnconfirmed},
-		"busy":            {refusing(remoting.SystemBusy, ""), driver.ErrUnavailable},
-		"disk full":       {refusing(remoting.ServiceNotAvailable, ""), driver.ErrUnavailable},
-		"no grant":        {refusing(remoting.NoPermission, ""), driver.ErrDenied},
-		"no grant on 4.9": {refusing(remoting.SystemError, "org.apache.rocketmq.acl.common.AclException: No default permission for topic=t"), driver.ErrDenied},
+		"flush timeout":    {refusing(10, ""), driver.ErrUnreplicated},
+		"no replica":       {refusing(11, ""), driver.ErrUnreplicated},
+		"too few replicas": {refusing(remoting.SystemError, "in-sync replicas not enough"), driver.ErrUnavailable},
+		"replica timeout":  {refusing(12, ""), driver.ErrUnreplicated},
+		"unknown status":   {refusing(-7, "\x1b[2J"), driver.ErrUnconfirmed},
+		"garbage":          {raw("\x00\x00\x00\x08\x01\x00\x00\x04????"), driver.ErrUnconfirmed},
+		"busy":             {refusing(remoting.SystemBusy, ""), driver.ErrUnavailable},
+		"disk full":        {refusing(remoting.ServiceNotAvailable, ""), driver.ErrUnavailable},
+		"no grant":         {refusing(remoting.NoPermission, ""), driver.ErrDenied},
+		"no grant on 4.9":  {refusing(remoting.SystemError, "org.apache.rocketmq.acl.common.AclException: No default permission for topic=t"), driver.ErrDenied},
 		"a confirm that nobody asked for": {func(request *remoting.Command) []byte {
 			return append(replying(remoting.Command{})(&remoting.Command{}), refusing(remoting.SystemBusy, "")(request)...)
 		}, driver.ErrUnavailable},

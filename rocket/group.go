@@ -5,13 +5,11 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/backoff"
-	"github.com/mq/mq/rocket/internal/remoting"
 )
 
 // A broker stores a group's offset for any queue number, and locks any. Numbers
@@ -37,14 +35,24 @@ type group struct {
 	name, members string
 	// own holds the messages for this group alone. It may be the same as topic.
 	topic, own *topic
+	// expects is nil where any mode will do.
+	expects *expectation
+}
+
+// expectation is the mode that a group must have, unless its mode is still open.
+type expectation struct {
+	mode  driver.Mode
+	fixes bool // an open mode becomes this one
 }
 
 func (c *conn) groupAt(address driver.Address) *group {
-	return &group{
+	g := &group{
 		client: c, address: address,
 		name: c.namespace.group(address.Group), members: c.namespace.group(membersOf(address)),
 		topic: c.topicFor(driver.Address{Topic: address.Topic}), own: c.topicFor(address),
 	}
+	g.own.serve(g.topic)
+	return g
 }
 
 // listenersAt stands in for a group where a receiver is private.
@@ -56,11 +64,11 @@ func (c *conn) listenersAt(topic string) *group {
 func (g *group) topics() []*topic { return slices.Compact([]*topic{g.topic, g.own}) }
 
 func (c *conn) Declare(ctx context.Context, address driver.Address) error {
-	return c.groupAt(address).declare(ctx, onFirstUse, nil)
+	return c.groupAt(address).declare(ctx, onFirstUse)
 }
 
-// declare creates the group's topics and fixes where it starts, and its mode if given.
-func (g *group) declare(ctx context.Context, by creation, mode *driver.Mode) (err error) {
+// declare creates the group's topics and fixes where it starts, and its mode if one is expected.
+func (g *group) declare(ctx context.Context, by creation) (err error) {
 	defer func() {
 		err = explain(err, fmt.Sprintf("setting up group %q, with its members in %q, on topic %q", g.name, g.members, g.topic.name))
 	}()
@@ -82,7 +90,19 @@ func (g *group) declare(ctx context.Context, by creation, mode *driver.Mode) (er
 			break
 		}
 	}
-	if err := g.place(ctx, r, sessions); err != nil {
+	return g.setUp(ctx, r, sessions, by)
+}
+
+// setUp is the part of declare that members do one at a time.
+func (g *group) setUp(ctx context.Context, r *route, sessions []*session, by creation) (err error) {
+	entry := record{declarations, g.own.name}
+	var found recollection
+	if g.topic.kind == "" { // the library's own topics are read from their start
+		if found, err = g.client.recall(ctx, entry); err != nil {
+			return err
+		}
+	}
+	if err := g.place(ctx, r, sessions, len(found.values) > 0); err != nil {
 		return err
 	}
 	if g.own != g.topic {
@@ -90,10 +110,25 @@ func (g *group) declare(ctx context.Context, by creation, mode *driver.Mode) (er
 			return err
 		}
 	}
-	if mode == nil {
-		return nil
+	var recorded modeMark
+	for mark, name := range markNames {
+		if slices.Contains(found.values, name) {
+			recorded = max(recorded, mark)
+		}
 	}
-	return g.fixMode(ctx, sessions, *mode)
+	mark := recorded
+	if g.expects != nil {
+		if r.isAllIn(sessions) { // then the brokers know best: an operator may have deleted the group
+			mark = 0
+		}
+		if mark, err = g.fixMode(ctx, sessions, mark); err != nil {
+			return err
+		}
+	}
+	if found.lacking || len(found.values) > 0 && mark != recorded {
+		return g.client.remember(ctx, entry, markNames[mark])
+	}
+	return nil
 }
 
 // open makes sure that t exists, and that the group can pull it from the brokers that answer.
@@ -111,7 +146,7 @@ func (g *group) open(ctx context.Context, t *topic, beside *route, by creation) 
 		if r.shareOf(s.broker).reads == 0 {
 			return s, nil
 		}
-		if by == byAdministrator {
+		if by == byAdministrator && !s.replica {
 			if err := s.createGroups(ctx, t.name, g.name, g.members); err != nil {
 				return nil, err
 			}
@@ -127,124 +162,39 @@ func (g *group) open(ctx context.Context, t *topic, beside *route, by creation) 
 	return r, answered, nil
 }
 
-// placement is a queue for which a group has no offset.
-type placement struct {
-	session *session
-	queue   queueID
-}
+// modeMark is what modeSlot holds: 0 for an open mode, or 1 more than a [driver.Mode].
+type modeMark int64
 
-// place stores an offset for each queue that has none.
-func (g *group) place(ctx context.Context, r *route, sessions []*session) error {
-	unplaced, fresh, err := g.unplaced(ctx, r, sessions)
-	if err != nil || len(unplaced) == 0 {
-		return err
-	}
-	bound := remoting.GetMinOffset
-	if fresh && len(sessions) == len(r.shares) {
-		late, err := g.joinsLate(ctx, sessions)
-		if err != nil {
-			return err
-		}
-		if late {
-			bound = remoting.GetMaxOffset
-		}
-	}
-	offsets := make([]int64, len(unplaced))
-	if err := each(unplaced, func(i int, p placement) (err error) {
-		offsets[i], err = p.session.bound(ctx, bound, p.queue, g.name)
-		return err
-	}); err != nil {
-		return err
-	}
-	// Should another member be at work without the lock, a queue that is still
-	// unplaced now shows that its Subscribe had not returned when the ends were read.
-	still, _, err := g.unplaced(ctx, r, sessions)
-	for i, p := range unplaced {
-		if err == nil && slices.Contains(still, p) { // one by one: first stores that overlap drop each other
-			err = p.session.storeOffset(ctx, p.queue, g.name, offsets[i])
-		}
-	}
-	return err
-}
+func markOf(mode driver.Mode) modeMark { return modeMark(mode) + 1 }
 
-// unplaced lists the queues that have no offset, and says whether that is all of them.
-func (g *group) unplaced(ctx context.Context, r *route, sessions []*session) (unplaced []placement, all bool, err error) {
-	all = true
-	for _, s := range sessions {
-		stored, err := g.offsetsOn(ctx, s, g.topic.name, r.shareOf(s.broker).reads)
-		if err != nil {
-			return nil, false, err
-		}
-		for index, offset := range stored {
-			if offset < 0 {
-				unplaced = append(unplaced, placement{s, queueID{g.topic.name, index}})
-			}
-			all = all && offset < 0
-		}
-	}
-	return unplaced, all, nil
-}
+// markNames are the values of a group's record.
+var markNames = map[modeMark]string{0: "open", markOf(driver.Shared): "shared", markOf(driver.Ordered): "ordered"}
 
-// offsetsOn returns the group's offset in each of a broker's queues, or -1.
-func (g *group) offsetsOn(ctx context.Context, s *session, topic string, queues int) ([]int64, error) {
-	offsets := slices.Repeat([]int64{-1}, queues)
-	if s.version < remoting.Version5 { // it would say 0 for a new group
-		groups, err := s.groups(ctx, topic)
-		if err == nil && !slices.Contains(groups, g.name) {
-			return offsets, nil
-		}
-		if err != nil && !remoting.Refused(err, remoting.NoPermission) {
-			return nil, err
-		}
-	}
-	return offsets, each(offsets, func(index int, _ int64) error {
-		offset, stored, err := s.offset(ctx, queueID{topic, index}, g.name)
-		if stored {
-			offsets[index] = offset
-		}
-		return err
-	})
-}
-
-// joinsLate reports whether the group is certainly new, on a topic that another
-// consumes. A wrong yes would lose messages, and a wrong no only replays them.
-func (g *group) joinsLate(ctx context.Context, sessions []*session) (bool, error) {
-	if g.topic.kind != "" || g.client.proxied {
-		return false, nil
-	}
-	// A broker that is killed forgets its latest offsets, but never a topic.
-	if declared, err := g.own.find(ctx); declared != nil || err != nil {
-		return false, err
-	}
-	for _, s := range sessions {
-		groups, err := s.groups(ctx, g.topic.name)
-		if err != nil && !remoting.Refused(err, remoting.NoPermission) {
-			return false, err
-		}
-		if slices.ContainsFunc(groups, func(name string) bool { return name != g.name && !strings.Contains(name, driver.Marker) }) {
-			return true, nil
-		}
-	}
-	return false, nil
-}
-
-func (g *group) fixMode(ctx context.Context, sessions []*session, mode driver.Mode) error {
-	slot, mark := queueID{g.topic.name, modeSlot}, int64(mode)+1
+// fixMode checks the mode that is expected against the brokers' marks, or against
+// presumed if they have none. It returns the mode that the group has afterwards.
+func (g *group) fixMode(ctx context.Context, sessions []*session, presumed modeMark) (modeMark, error) {
+	slot, mark := queueID{g.topic.name, modeSlot}, markOf(g.expects.mode)
 	var unmarked []*session
 	for _, s := range sessions {
 		stored, _, err := s.offset(ctx, slot, g.name)
-		switch {
-		case err != nil:
-			return err
-		case stored == 0:
+		if err != nil {
+			return 0, err
+		}
+		if stored == 0 {
 			unmarked = append(unmarked, s)
-		case stored != mark:
-			was := map[bool]string{true: "without", false: "with"}[mode == driver.Ordered]
-			return fmt.Errorf("%w: group %q of topic %q was first subscribed %s ordering, and cannot change",
-				driver.ErrInvalid, g.address.Group, g.address.Topic, was)
+		} else if presumed = modeMark(stored); presumed != mark {
+			break
 		}
 	}
-	return each(unmarked, func(_ int, s *session) error { return s.storeOffset(ctx, slot, g.name, mark) })
+	if presumed != 0 && presumed != mark {
+		was := map[bool]string{true: "without", false: "with"}[g.expects.mode == driver.Ordered]
+		return 0, fmt.Errorf("%w: group %q of topic %q was first subscribed %s ordering, and cannot change",
+			driver.ErrInvalid, g.address.Group, g.address.Topic, was)
+	}
+	if !g.expects.fixes {
+		return presumed, nil
+	}
+	return mark, each(unmarked, func(_ int, s *session) error { return s.storeOffset(ctx, slot, g.name, int64(mark)) })
 }
 
 var lastID atomic.Int64

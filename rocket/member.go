@@ -92,6 +92,9 @@ func (m *member) join(ctx context.Context) (err error) {
 	if m.control, err = m.broker.dial(ctx, func(*remoting.Command) { signal(m.changed) }); err != nil {
 		return err
 	}
+	if err := r.settleOn(ctx, m.control); err != nil {
+		return err
+	}
 	pulls := m.control
 	if r.client.proxied { // which drops a small reply that meets a large one
 		if pulls, err = m.broker.dial(ctx, nil); err != nil {

@@ -13,7 +13,8 @@ const (
 	maxNamespace = 120 - 1 - driver.MaxNameLength
 
 	templateTopic = "TBW102"
-	selfTestTopic = "SELF_TEST_TOPIC" // on every broker
+	selfTestTopic = "SELF_TEST_TOPIC"   // on every broker
+	selfTestGroup = "SELF_TEST_C_GROUP" // likewise
 	strandedTopic = "TRANS_CHECK_MAX_TIME_TOPIC"
 )
 

@@ -138,6 +138,10 @@ func (g *guardian) join(ctx context.Context) (err error) {
 	if g.session, err = g.broker.dial(ctx, g.asked); err != nil {
 		return err
 	}
+	if g.session.replica { // its master will offer the same halves
+		g.disconnect()
+		return g.broker.errMasterless()
+	}
 	// The broker makes the topic when it first gives up on a half.
 	if err = g.session.checkRead(ctx, strandedTopic, g.sweepers); err == nil || remoting.Refused(err, remoting.NoSuchTopic) {
 		err = g.session.heartbeat(ctx, producer, g.group, g.id.String())

@@ -43,8 +43,10 @@ func (c *conn) plan(usage driver.Usage) *plan {
 		if intake.Mode == driver.Private {
 			p.listeners = append(p.listeners, g)
 		} else {
-			g = c.groupAt(intake.Address)
-			p.declare(g)
+			g = p.declare(c.groupAt(intake.Address))
+			if intake.Mode == driver.Ordered {
+				g.expects = &expectation{mode: driver.Ordered, fixes: true}
+			}
 			publish(intake.Address)
 			p.grant("Group:"+g.members, actionSub)
 		}
@@ -54,6 +56,7 @@ func (c *conn) plan(usage driver.Usage) *plan {
 		}
 		if intake.DeadLetters != (driver.Address{}) {
 			publish(intake.DeadLetters)
+			c.topicFor(intake.DeadLetters).serve(g.topic)
 		}
 	}
 	for _, group := range usage.ProducerGroups {
@@ -74,12 +77,15 @@ func (p *plan) use(t *topic, actions ...string) {
 	}
 }
 
-func (p *plan) declare(g *group) {
+// declare returns the plan's own copy of the group.
+func (p *plan) declare(g *group) *group {
 	p.use(g.topic)
 	p.use(g.own)
-	if !slices.ContainsFunc(p.groups, func(other *group) bool { return other.address == g.address }) {
-		p.groups = append(p.groups, g)
+	if i := slices.IndexFunc(p.groups, func(other *group) bool { return other.address == g.address }); i >= 0 {
+		return p.groups[i]
 	}
+	p.groups = append(p.groups, g)
+	return g
 }
 
 func (p *plan) grant(resource string, actions ...string) {
@@ -118,8 +124,13 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 		return fmt.Errorf("%w: the RocketMQ proxy passes no administrative request; provision through the name servers", driver.ErrUnsupported)
 	}
 	p := c.plan(usage)
+	for _, t := range p.topics {
+		if err := t.catchUp(ctx); err != nil {
+			return err
+		}
+	}
 	for _, g := range p.groups { // before its own topic exists, or it would start at the oldest message
-		if err := g.declare(ctx, byAdministrator, nil); err != nil {
+		if err := g.declare(ctx, byAdministrator); err != nil {
 			return err
 		}
 	}
@@ -138,7 +149,7 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 		return err
 	}
 	return each(brokers, func(_ int, b *broker) error {
-		s, err := b.session(ctx)
+		s, err := b.master(ctx)
 		if err == nil {
 			err = s.createGroups(ctx, strandedTopic, p.sweepers...)
 		}
@@ -147,6 +158,28 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 		}
 		return explain(err, "provisioning broker "+b.name)
 	})
+}
+
+// catchUp fits a topic, if it exists, to a cluster that has changed.
+func (t *topic) catchUp(ctx context.Context) error {
+	if t.kind == "" {
+		return t.restamp(ctx)
+	}
+	if r, err := t.lookUp(ctx); r == nil {
+		return err
+	}
+	if leader := t.leader.Load(); leader != nil {
+		r, err := leader.lookUp(ctx)
+		if r == nil {
+			return err
+		}
+		return t.extend(ctx, r.brokers(), byAdministrator)
+	}
+	brokers, clusters, err := t.client.listBrokers(ctx)
+	if err != nil || len(clusters) > 1 {
+		return err
+	}
+	return t.extend(ctx, brokers, byAdministrator)
 }
 
 // createGroups leaves alone those that exist, whose settings it would overwrite.

@@ -48,17 +48,7 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 		silentResets: strings.HasPrefix(c.capabilities.Version, "4."),
 	}
 	var err error
-	if intake.Mode == driver.Private {
-		r.group = c.listenersAt(intake.Topic)
-		_, _, err = r.open(ctx, r.topic, nil, onFirstUse)
-	} else {
-		r.group = c.groupAt(intake.Address)
-		err = r.declare(ctx, onFirstUse, &intake.Mode)
-	}
-	if err == nil {
-		err = r.checkOutlets(ctx, intake)
-	}
-	if err != nil {
+	if r.group, err = c.attend(ctx, intake); err != nil {
 		return nil, err
 	}
 	r.began = time.Now()
@@ -75,34 +65,6 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 		r.crew.spawn(renewer{c.groupAt(intake.DeadLetters), r}.run)
 	}
 	return r, nil
-}
-
-// checkOutlets makes sure of the topics that the subscription will send to, so
-// that a missing one fails now, and not the first retry.
-func (r *receiver) checkOutlets(ctx context.Context, intake driver.Intake) error {
-	var retries, outlets []driver.Address
-	if intake.Mode != driver.Private {
-		retries = append(retries, intake.Address)
-	}
-	if intake.DeadLetters != (driver.Address{}) {
-		outlets = append(outlets, intake.DeadLetters)
-	}
-	if r.topic.kind == "txnotes" { // producers read what they write
-		outlets = append(outlets, driver.Address{Topic: intake.Topic})
-	}
-	for i, to := range append(retries, outlets...) {
-		if _, err := r.client.topicFor(to).ensure(ctx, r.topic.route.Load(), onFirstUse); err != nil {
-			return err
-		}
-		probe := driver.Outgoing{To: to}
-		if i < len(retries) {
-			probe.DueAt = time.Now().Add(time.Hour)
-		}
-		if err := r.client.Vet(ctx, &probe); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // tagFilter returns the subscription for tags, or "" for all if the broker would

@@ -19,20 +19,9 @@ const (
 	// doubtedRouteLife the same after a failure.
 	routeLife, doubtedRouteLife = 10 * time.Second, 500 * time.Millisecond
 
-	// settling is how long another client may take to create a topic on every broker.
-	settling = 250 * time.Millisecond
-
 	// noQueue is in no topic. A request for it passes the broker's other checks,
 	// and is then refused without effect.
 	noQueue = 1 << 30
-)
-
-// creation says who wants a missing topic or group.
-type creation int
-
-const (
-	onFirstUse creation = iota // subject to the operator's autoCreate settings
-	byAdministrator
 )
 
 // topic is what a client knows of one of the broker's topics.
@@ -50,6 +39,23 @@ type topic struct {
 	turn    atomic.Uint32
 	finding atomic.Pointer[typeFinding]
 	granted atomic.Bool
+
+	// recorded is the layout that the name servers last had.
+	recorded atomic.Pointer[string]
+
+	// leader is the topic that this one serves, and cornered says that a message
+	// has found no broker to take it. See [topic.follow].
+	leader   atomic.Pointer[topic]
+	cornered atomic.Bool
+	// followFailures counts those in a row, for whoever has set refreshing.
+	followFailures int
+}
+
+// serve makes one of the library's topics follow another.
+func (t *topic) serve(leader *topic) {
+	if t != leader && t.kind != "" {
+		t.leader.Store(leader)
+	}
 }
 
 // topicFor returns the topic that holds what is published to an address.
@@ -78,10 +84,22 @@ func (t *topic) current(life time.Duration) *route {
 	if r != nil && time.Now().UnixNano()-t.looked.Load() > int64(life) && t.refreshing.CompareAndSwap(false, true) {
 		t.client.spawn(func() {
 			defer t.refreshing.Store(false)
-			_, _ = t.lookUp(t.client.life) // the old route serves while the name servers are away
+			t.refresh(t.client.life)
 		})
 	}
 	return r
+}
+
+func (t *topic) refresh(ctx context.Context) {
+	if _, err := t.lookUp(ctx); err != nil {
+		return // the old route serves while the name servers are away
+	}
+	err := t.follow(ctx)
+	if err == nil || ctx.Err() != nil {
+		t.followFailures = 0
+	} else if t.followFailures++; backoff.WorthLogging(t.followFailures) {
+		t.client.cfg.Logger.Warn("mq: cannot extend a RocketMQ topic to more brokers; trying again", "topic", t.name, "error", err)
+	}
 }
 
 // lookUp renews the route, which is nil if the topic does not exist.
@@ -91,9 +109,23 @@ func (t *topic) lookUp(ctx context.Context) (*route, error) {
 	if err != nil {
 		return nil, err
 	}
-	if old := t.route.Load(); old != nil {
+	if len(shares) == 0 && t.route.Load() == nil {
+		return nil, nil
+	}
+	found, err := t.readRecords(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return t.adopt(ctx, shares, found)
+}
+
+// adopt makes the route from the shares that are listed and those that lately were.
+func (t *topic) adopt(ctx context.Context, shares map[string]share, found records) (*route, error) {
+	old, unlisted := t.route.Load(), len(shares) == 0
+	if old != nil {
 		for _, s := range old.shares {
-			if _, listed := shares[s.broker.name]; !listed && (time.Since(s.listed) < patience || len(shares) == 0) {
+			awaited := time.Since(s.listed) < patience && !slices.Contains(found.retired, s.broker.name)
+			if _, listed := shares[s.broker.name]; !listed && (awaited || unlisted) {
 				shares[s.broker.name] = s
 			}
 		}
@@ -101,7 +133,13 @@ func (t *topic) lookUp(ctx context.Context) (*route, error) {
 	if len(shares) == 0 {
 		return nil, nil
 	}
-	r := newRoute(shares)
+	l, err := t.settleLayout(ctx, shares, found)
+	if err != nil {
+		return nil, err
+	}
+	r := newRoute(shares, l)
+	r.garbled = found.garbled
+	t.looked.Store(time.Now().UnixNano())
 	t.route.Store(r)
 	return r, nil
 }
@@ -131,117 +169,12 @@ func (t *topic) heed(err error) {
 	t.current(doubtedRouteLife)
 }
 
-// ensure returns the route, after creating the topic if it is missing: on the
-// brokers of beside if that is given, and otherwise on the whole cluster.
-func (t *topic) ensure(ctx context.Context, beside *route, by creation) (*route, error) {
-	if r := t.current(routeLife); r != nil {
-		return r, nil
-	}
-	select {
-	case t.creating <- struct{}{}:
-		defer func() { <-t.creating }()
-	case <-ctx.Done():
-		return nil, explain(ctx.Err(), fmt.Sprintf("waiting for topic %q", t.name))
-	}
-	r, err := t.find(ctx)
-	switch {
-	case err != nil:
-		return nil, err
-	case r == nil:
-		return t.create(ctx, beside, by)
-	case beside == nil && !t.client.proxied && len(r.shares) < len(t.client.knownBrokers()):
-		// Half a route would hash keys differently from the whole.
-		if backoff.Sleep(ctx, settling) == nil {
-			if whole, _ := t.lookUp(ctx); whole != nil {
-				return whole, nil
-			}
-		}
-	}
-	return r, nil
-}
-
-func (t *topic) create(ctx context.Context, beside *route, by creation) (*route, error) {
-	brokers, err := t.homes(ctx, beside)
-	if err != nil {
-		return nil, err
-	}
-	sessions, err := reach(ctx, brokers)
-	if err != nil {
-		return nil, err
-	}
-	if err := each(sessions, func(_ int, s *session) error { return t.createOn(ctx, s, by) }); err != nil {
-		return nil, explain(err, fmt.Sprintf("creating topic %q", t.name))
-	}
-	ctx, cancel := context.WithTimeout(ctx, t.client.cfg.WriteTimeout)
-	defer cancel()
-	for try := 1; ; try++ {
-		shares, err := t.client.listShares(ctx, t.name)
-		unlisted := func(s *session) bool { return shares[s.broker.name].broker == nil }
-		if err == nil && !slices.ContainsFunc(sessions, unlisted) {
-			r := newRoute(shares)
-			t.looked.Store(time.Now().UnixNano())
-			t.route.Store(r)
-			return r, nil
-		}
-		if err := backoff.Sleep(ctx, backoff.Policy{First: 2 * time.Millisecond, Max: 100 * time.Millisecond}.After(try)); err != nil {
-			return nil, explain(err, fmt.Sprintf("waiting for the name servers to list topic %q", t.name))
-		}
-	}
-}
-
-func (t *topic) homes(ctx context.Context, beside *route) ([]*broker, error) {
-	if t.client.proxied {
-		// It says the same of every topic while its brokers are down.
-		if shares, err := t.client.listShares(ctx, selfTestTopic); err == nil && len(shares) == 0 {
-			return nil, fmt.Errorf("%w, and so no topic %q", errNoBroker, t.name)
-		}
-		return nil, missing("topic", t.name, "the proxy cannot create one")
-	}
-	if beside != nil {
-		return beside.brokers(), nil
-	}
-	brokers, clusters, err := t.client.listBrokers(ctx)
-	if len(clusters) > 1 {
-		return nil, fmt.Errorf("%w: topic %q does not exist; say with URL key cluster which of %q is to have it",
-			driver.ErrInvalid, t.name, clusters)
-	}
-	return brokers, err
-}
-
-// createOn asks the broker itself first, since a name server can lag behind it
-// and creating a topic again would overwrite its queue counts.
-func (t *topic) createOn(ctx context.Context, s *session, by creation) error {
-	_, err := s.ask(ctx, remoting.GetTopicStats, remoting.Text("topic", t.name))
-	if remoting.Refused(err, remoting.NoSuchTopic) {
-		if by == onFirstUse && !s.createsTopics {
-			return missing("topic", t.name, "autoCreateTopicEnable is off")
-		}
-		_, err = s.Call(ctx, t.createRequest(t.bestType(s.allowsMixed)))
-	}
-	if by == onFirstUse && remoting.Refused(err, remoting.NoPermission) {
-		// A send creates the topic, where the operator allows that.
-		if err = t.checkWrite(ctx, s); remoting.Refused(err, remoting.NoPermission) {
-			return missing("topic", t.name, "this user may not create one")
-		}
-	}
-	return err
-}
-
-func (t *topic) createRequest(allowed messageType) *remoting.Request {
-	return &remoting.Request{Code: remoting.CreateTopic, Fields: []remoting.Field{
-		remoting.Text("topic", t.name), remoting.Text("defaultTopic", templateTopic),
-		remoting.Number("readQueueNums", t.client.queues), remoting.Number("writeQueueNums", t.client.queues),
-		remoting.Number("perm", permRead|permWrite), remoting.Text("topicFilterType", "SINGLE_TAG"),
-		remoting.Text("order", "false"), remoting.Text("attributes", "+message.type="+string(allowed)),
-	}}
-}
-
 // checkGrant finds out whether this user may send to the topic, unless that is known.
 func (t *topic) checkGrant(ctx context.Context, r *route) error {
 	if t.client.credentials.AccessKey == "" || t.granted.Load() {
 		return nil
 	}
-	sessions, err := reach(ctx, r.brokers())
+	sessions, err := reachMasters(ctx, r.brokers())
 	if err == nil {
 		err = each(sessions, func(_ int, s *session) error { return t.checkWrite(ctx, s) })
 	}
@@ -269,6 +202,8 @@ func (t *topic) checkWrite(ctx context.Context, s *session) error {
 func (s *session) checkRead(ctx context.Context, topic, group string) error {
 	reply, err := s.Call(ctx, s.pullRequest(queueID{topic, noQueue}, group, pull{count: 1}))
 	switch {
+	case s.replica && remoting.Refused(err, remoting.NoSuchTopic), s.replica && remoting.Refused(err, remoting.NoSuchGroup):
+		return fmt.Errorf("%w: the replica of broker %s has not copied topic %q and group %q", driver.ErrUnavailable, s.broker.name, topic, group)
 	case remoting.Refused(err, remoting.NoSuchGroup):
 		return fmt.Errorf("%w (%w)", missing("group", group, "autoCreateSubscriptionGroup is off"), err)
 	case remoting.Refused(err, remoting.NoPermission):

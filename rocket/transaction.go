@@ -38,7 +38,7 @@ func (p *producers) Prepare(ctx context.Context, msg *driver.Outgoing) (driver.H
 	e.properties = remoting.AppendProperty(e.properties, primitive.PropertyTransactionPrepared, "true")
 	e.properties = remoting.AppendProperty(e.properties, primitive.PropertyProducerGroup, p.group)
 	e.properties = remoting.AppendProperty(e.properties, propertyHalf, p.token+strconv.FormatUint(p.prepared.Add(1), 36))
-	reply, err := to.sendOne(ctx, queue, e)
+	reply, err := to.sendEncoded(ctx, queue, e)
 	if err != nil {
 		return nil, err
 	}
@@ -66,7 +66,7 @@ func (h *half) Rollback(ctx context.Context) error {
 }
 
 func (h *half) end(ctx context.Context, outcome int) error {
-	s, err := h.broker.session(ctx)
+	s, err := h.broker.master(ctx)
 	if err != nil {
 		return err
 	}
@@ -75,6 +75,9 @@ func (h *half) end(ctx context.Context, outcome int) error {
 		remoting.Number("tranStateTableOffset", h.queueOffset), remoting.Number("commitLogOffset", h.logOffset),
 		remoting.Number("commitOrRollback", outcome), remoting.Text("fromTransactionCheck", strconv.FormatBool(h.checked)),
 		remoting.Text("msgId", h.id), remoting.Text("transactionId", h.id))
+	if remoting.Refused(err, remoting.NoReplica) { // here it means that the broker has become one
+		return h.broker.errMasterless()
+	}
 	return sendError(err, h.topic)
 }
 

@@ -33,6 +33,8 @@ const (
 	MembersChanged   Code = 40
 	LockQueues       Code = 41
 	UnlockQueues     Code = 42
+	PutValue         Code = 100
+	GetValue         Code = 101
 	GetRoute         Code = 105
 	GetCluster       Code = 106
 	CreateGroup      Code = 200
@@ -40,6 +42,7 @@ const (
 	ListGroups       Code = 300
 	Send             Code = 310
 	SendBatch        Code = 320
+	GetTopicConfig   Code = 351
 	CreateACL        Code = 3006
 	GetACL           Code = 3009
 )
@@ -53,6 +56,9 @@ const (
 	SystemError         Status = 1
 	SystemBusy          Status = 2
 	NotSupported        Status = 3
+	FlushTimeout        Status = 10
+	NoReplica           Status = 11
+	ReplicaTimeout      Status = 12
 	MessageIllegal      Status = 13
 	ServiceNotAvailable Status = 14
 	VersionNotSupported Status = 15
@@ -62,6 +68,7 @@ const (
 	PullAgain           Status = 20
 	PullMoved           Status = 21
 	NoSuchOffset        Status = 22
+	NotFound            Status = NoSuchOffset // in a name server's store
 	NoSuchGroup         Status = 26
 	InvalidParameter    Status = 29
 	GoAway              Status = 1500

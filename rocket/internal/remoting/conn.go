@@ -123,14 +123,15 @@ func (c *Conn) Skim(req *Request, done func(*Command, error)) error {
 func (c *Conn) Call(ctx context.Context, req *Request) (*Command, error) {
 	began := time.Now()
 	for try := 1; ; try++ {
-		reply, err := c.callOnce(ctx, req)
+		reply, err := c.CallOnce(ctx, req)
 		if !Refused(err, SystemBusy) || time.Since(began) >= c.options.Timeout || backoff.Sleep(ctx, busyPause.After(try)) != nil {
 			return reply, err
 		}
 	}
 }
 
-func (c *Conn) callOnce(ctx context.Context, req *Request) (*Command, error) {
+// CallOnce is Call without asking again.
+func (c *Conn) CallOnce(ctx context.Context, req *Request) (*Command, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrNotSent, err)
 	}

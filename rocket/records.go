@@ -1,0 +1,92 @@
+package rocket
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/mq/mq/internal/redial"
+	"github.com/mq/mq/rocket/internal/remoting"
+)
+
+// A name server forgets a broker as soon as it stops, so half a route looks whole.
+// What must not depend on who is up goes in the name servers' key-value store,
+// which they keep on disk and guard with no ACL. These are its namespaces.
+const (
+	// layouts has each topic's [layout].
+	layouts = "mq-layout"
+	// declarations has the mode of each group that exists, under the name of its own topic.
+	declarations = "mq-group"
+	// retirements is the operator's list of the brokers that will not come back.
+	retirements = "mq-retired"
+)
+
+// record is a place in the name servers' store.
+type record struct{ namespace, key string }
+
+var retiredBrokers = record{retirements, "brokers"}
+
+func (r record) fields() []remoting.Field {
+	return []remoting.Field{remoting.Text("namespace", r.namespace), remoting.Text("key", r.key)}
+}
+
+// command is how an operator sets the record.
+func (r record) command(value string) string {
+	return fmt.Sprintf("mqadmin updateKvConfig -s %s -k '%s' -v '%s'", r.namespace, r.key, value)
+}
+
+// recollection is what the name servers hold in one place. They do not copy from each other.
+type recollection struct {
+	// values are sorted and distinct.
+	values []string
+	// lacking says that some name server has none, and could be given one.
+	lacking bool
+}
+
+// recall reads a record. It finds nothing through the proxy, which has no store.
+func (c *conn) recall(ctx context.Context, r record) (found recollection, err error) {
+	if c.proxied {
+		return found, nil
+	}
+	req := &remoting.Request{Code: remoting.GetValue, Fields: r.fields()}
+	replies, failures := gather(ctx, c.nameServers, nameServerGrace, func(ctx context.Context, link *redial.Link[*remoting.Conn]) (*remoting.Command, error) {
+		server, err := link.Get(ctx)
+		if err != nil {
+			return nil, err
+		}
+		reply, err := server.Call(ctx, req)
+		if remoting.Refused(err, remoting.NotFound) || keepsNoRecords(err) {
+			err = nil
+		}
+		return reply, err
+	})
+	if len(replies) == 0 {
+		return found, explain(failures, fmt.Sprintf("asking the name servers for %s %q", r.namespace, r.key))
+	}
+	for _, reply := range replies {
+		if value := reply.Text("value"); value != "" {
+			found.values = append(found.values, value)
+		} else if !keepsNoRecords(reply.Err()) {
+			found.lacking = true
+		}
+	}
+	slices.Sort(found.values)
+	found.values = slices.Compact(found.values)
+	return found, nil
+}
+
+// remember writes a record to every name server that is up.
+func (c *conn) remember(ctx context.Context, r record, value string) error {
+	_, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.PutValue, Fields: append(r.fields(), remoting.Text("value", value))})
+	if keepsNoRecords(err) {
+		return nil
+	}
+	return explain(err, fmt.Sprintf("recording %s %q in the name servers", r.namespace, r.key))
+}
+
+// keepsNoRecords reports whether a server, as a hosted one may, refuses the use of its store.
+func keepsNoRecords(err error) bool {
+	refusal, refused := errors.AsType[*remoting.Refusal](err)
+	return refused && (refusal.Status == remoting.NotSupported || refusal.Status == remoting.NoPermission)
+}
