@@ -66,11 +66,11 @@ func (t *topic) create(ctx context.Context, beside *route, by creation) (*route,
 	var planned layout
 	for _, s := range sessions {
 		if t.kind == "" && !slices.Contains(found.retired, s.broker.name) {
-			planned = append(planned, span{broker: s.broker.name, queues: t.client.queues})
+			planned = append(planned, block{broker: s.broker.name, queues: t.client.queues})
 		}
 	}
 	// A topic whose brokers are all away looks missing too, and its keys stay theirs.
-	away := slices.ContainsFunc(found.layout.serving(), func(s span) bool { return !planned.has(s.broker) })
+	away := slices.ContainsFunc(found.layout.serving(), func(s block) bool { return !planned.has(s.broker) })
 	if away {
 		planned = found.layout
 	}
@@ -79,7 +79,7 @@ func (t *topic) create(ctx context.Context, beside *route, by creation) (*route,
 		return nil, err
 	}
 	if len(planned) > 0 && !away && !existed { // any record is that of a topic that was deleted
-		if l := slices.DeleteFunc(layoutOf(shares), func(s span) bool { return !planned.has(s.broker) }); len(l) > 0 {
+		if l := slices.DeleteFunc(layoutOf(shares), func(s block) bool { return !planned.has(s.broker) }); len(l) > 0 {
 			found = records{layout: l, lacking: true, retired: found.retired}
 		}
 	}

@@ -96,7 +96,7 @@ func (g *group) declare(ctx context.Context, by creation) (err error) {
 // setUp is the part of declare that members do one at a time.
 func (g *group) setUp(ctx context.Context, r *route, sessions []*session, by creation) (err error) {
 	entry := record{declarations, g.own.name}
-	var found recollection
+	var found holding
 	if g.topic.kind == "" { // the library's own topics are read from their start
 		if found, err = g.client.recall(ctx, entry); err != nil {
 			return err

@@ -17,10 +17,10 @@ import (
 // layout lists the queues that a topic's keys hash over, sorted by broker. It is
 // decided once, from the queues that the topic has then. A key that moved could
 // overtake itself, so no outage, drain or added queue changes it.
-type layout []span
+type layout []block
 
-// span is one broker's part of a layout.
-type span struct {
+// block is one broker's part of a layout.
+type block struct {
 	broker  string // empty if it is not known
 	queues  int
 	retired bool
@@ -30,7 +30,7 @@ type span struct {
 func layoutOf(shares map[string]share) (l layout) {
 	for _, name := range slices.Sorted(maps.Keys(shares)) {
 		if queues := shares[name].writes; queues > 0 {
-			l = append(l, span{broker: name, queues: queues})
+			l = append(l, block{broker: name, queues: queues})
 		}
 	}
 	return l
@@ -57,14 +57,14 @@ func parseLayout(text string) (l layout, ok bool) {
 		if len(pair) < 2 || err != nil || queues < 1 || queues > maxListedQueues || l.has(pair[0]) {
 			return nil, false
 		}
-		l = append(l, span{broker: pair[0], queues: queues})
+		l = append(l, block{broker: pair[0], queues: queues})
 	}
-	slices.SortFunc(l, func(a, b span) int { return cmp.Compare(a.broker, b.broker) })
+	slices.SortFunc(l, func(a, b block) int { return cmp.Compare(a.broker, b.broker) })
 	return l, len(l) > 0
 }
 
 func (l layout) has(broker string) bool {
-	return slices.ContainsFunc(l, func(s span) bool { return s.broker == broker })
+	return slices.ContainsFunc(l, func(s block) bool { return s.broker == broker })
 }
 
 func (l layout) size() (queues int) {
@@ -76,7 +76,7 @@ func (l layout) size() (queues int) {
 
 // serving leaves out the brokers that are retired.
 func (l layout) serving() layout {
-	return slices.DeleteFunc(slices.Clone(l), func(s span) bool { return s.retired })
+	return slices.DeleteFunc(slices.Clone(l), func(s block) bool { return s.retired })
 }
 
 // home is the queue of the keys that have one hash. Its broker is nil if no name
@@ -119,7 +119,7 @@ func (l layout) homes(shares map[string]share) []home {
 // records is what the name servers' store says of a topic.
 type records struct {
 	layout  layout // nil if there is none
-	lacking bool   // see [recollection]
+	lacking bool   // see [holding]
 	retired []string
 	// garbled says that the layout has been set to something else.
 	garbled error
@@ -131,7 +131,7 @@ func (t *topic) readRecords(ctx context.Context) (found records, err error) {
 	if t.kind != "" { // the library's own topics promise no order
 		return found, nil
 	}
-	var answers [2]recollection
+	var answers [2]holding
 	if err := each([]record{t.layoutRecord(), retiredBrokers}, func(i int, r record) (err error) {
 		answers[i], err = t.client.recall(ctx, r)
 		return err
@@ -196,7 +196,7 @@ func (t *topic) settleLayout(ctx context.Context, shares map[string]share, found
 		more, _ := t.client.listShares(ctx, t.name) // the first answer stands without it
 		maps.Copy(shares, more)
 	}
-	l := slices.DeleteFunc(layoutOf(shares), func(s span) bool { return slices.Contains(found.retired, s.broker) })
+	l := slices.DeleteFunc(layoutOf(shares), func(s block) bool { return slices.Contains(found.retired, s.broker) })
 	if len(l) == 0 {
 		return nil, nil
 	}
@@ -214,6 +214,6 @@ func (t *topic) rememberedLayout(shares map[string]share) layout {
 			}
 		}
 	}
-	slices.SortFunc(l, func(a, b span) int { return cmp.Compare(a.broker, b.broker) })
+	slices.SortFunc(l, func(a, b block) int { return cmp.Compare(a.broker, b.broker) })
 	return l
 }

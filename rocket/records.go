@@ -36,8 +36,8 @@ func (r record) command(value string) string {
 	return fmt.Sprintf("mqadmin updateKvConfig -s %s -k '%s' -v '%s'", r.namespace, r.key, value)
 }
 
-// recollection is what the name servers hold in one place. They do not copy from each other.
-type recollection struct {
+// holding is what the name servers hold in one place. They do not copy from each other.
+type holding struct {
 	// values are sorted and distinct.
 	values []string
 	// lacking says that some name server has none, and could be given one.
@@ -45,7 +45,7 @@ type recollection struct {
 }
 
 // recall reads a record. It finds nothing through the proxy, which has no store.
-func (c *conn) recall(ctx context.Context, r record) (found recollection, err error) {
+func (c *conn) recall(ctx context.Context, r record) (found holding, err error) {
 	if c.proxied {
 		return found, nil
 	}

@@ -16,7 +16,7 @@ import (
 // the topic's topicSysFlag, of which RocketMQ uses only the two lowest bits.
 // Only those who may create topics can set it.
 type stamp struct {
-	// first and queues are the broker's span, of total queues on so many serving brokers.
+	// first and queues are the broker's block, of total queues on so many serving brokers.
 	first, queues, total, brokers int
 }
 
@@ -43,11 +43,11 @@ func readStamp(flag int) (s stamp) {
 func (l layout) flagFor(broker string) (flag int) {
 	s := stamp{total: l.size(), brokers: len(l.serving())}
 	widest, first := 0, 0
-	for _, span := range l {
-		if span.broker == broker && !span.retired {
-			s.first, s.queues = first, span.queues
+	for _, block := range l {
+		if block.broker == broker && !block.retired {
+			s.first, s.queues = first, block.queues
 		}
-		widest, first = max(widest, span.queues), first+span.queues
+		widest, first = max(widest, block.queues), first+block.queues
 	}
 	largest := stamp{s.total, widest, s.total, s.brokers}
 	if slices.ContainsFunc(largest.fields(), func(f stampField) bool { return *f.value >= 1<<f.bits }) {
@@ -70,7 +70,7 @@ func stampedLayout(shares map[string]share) (l layout) {
 	whole, here := shares[names[0]].stamp, 0
 	skipTo := func(queue int) {
 		if gap := queue - l.size(); gap > 0 {
-			l = append(l, span{queues: gap})
+			l = append(l, block{queues: gap})
 		}
 	}
 	for _, name := range names {
@@ -80,7 +80,7 @@ func stampedLayout(shares map[string]share) (l layout) {
 		}
 		if s.queues > 0 {
 			skipTo(s.first)
-			l, here = append(l, span{broker: name, queues: s.queues}), here+1
+			l, here = append(l, block{broker: name, queues: s.queues}), here+1
 		}
 	}
 	skipTo(whole.total)
