@@ -68,6 +68,7 @@ func Run(t *testing.T, b Broker) {
 		"Safety":       safetyChecks,
 		"Modes":        modeChecks,
 		"Operate":      operateChecks,
+		"Guests":       guestChecks,
 		"Isolation":    isolationChecks,
 		"Faults":       faultChecks,
 		"Crash":        crashChecks,

@@ -3,7 +3,6 @@ package nsq
 import (
 	"context"
 	"math/rand/v2"
-	"net/url"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -72,6 +71,11 @@ func (c *cluster) discover(ctx context.Context) error {
 			n.close()
 		}
 	}
+	if ctx.Err() == nil {
+		for _, n := range c.members() {
+			n.listing.Store(listed[n.address])
+		}
+	}
 	return err
 }
 
@@ -84,7 +88,7 @@ func (c *cluster) refresh(ctx context.Context) {
 
 // update adds the listed nodes, and returns those that have left. One that we
 // are still connected to has not, whatever nsqlookupd thinks.
-func (c *cluster) update(listed map[string]*url.URL) (left []*node) {
+func (c *cluster) update(listed map[string]*listing) (left []*node) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.life.Err() != nil {
@@ -99,13 +103,13 @@ func (c *cluster) update(listed map[string]*url.URL) (left []*node) {
 		}
 	}
 	known := len(nodes)
-	for address, http := range listed {
+	for address, listing := range listed {
 		i := slices.IndexFunc(nodes, func(n *node) bool { return n.address == address })
 		if i < 0 {
 			i, nodes = len(nodes), append(nodes, newNode(c.life, c.settings, address))
 		}
 		nodes[i].mu.Lock()
-		nodes[i].http = http
+		nodes[i].http = listing.http
 		nodes[i].mu.Unlock()
 	}
 	if fresh := nodes[known:]; len(fresh) > 0 {

@@ -100,7 +100,7 @@ func TestEnsureGroupFailsUnlessEveryNodeHasIt(t *testing.T) {
 
 func TestAGroupReachesANodeThatWasAwayBeforeAnyMessageDoes(t *testing.T) {
 	t.Parallel()
-	for _, through := range []string{"the same client", "lookupd"} {
+	for _, through := range []string{"the same client", "lookupd", "nsqd_http"} {
 		t.Run(through, func(t *testing.T) {
 			t.Parallel()
 			l := testbroker.StartLookupd(t)
@@ -115,9 +115,13 @@ func TestAGroupReachesANodeThatWasAwayBeforeAnyMessageDoes(t *testing.T) {
 			must(t, a.Stop())
 			must(t, b.Start())
 
-			if through == "lookupd" {
+			switch through {
+			case "lookupd":
 				awaitListed(t, l, 1)
 				client = open(t, "nsq://?lookupd="+l.HTTPAddr)
+			case "nsqd_http":
+				must(t, a.Start())
+				client = open(t, b.URL+","+a.Addr+"?nsqd_http="+a.HTTPAddr+","+b.HTTPAddr)
 			}
 			publish(t, client, "t", "for both")
 			subscribe(t, client, "t", "old").expect(t, "for both")
@@ -231,6 +235,7 @@ func TestOpenSaysWhatIsWrongWithTheURL(t *testing.T) {
 		{n.URL + "?lookupd_token=" + secret, mq.ErrInvalid, "need the key lookupd"},
 		{"nsq://?tls=true&lookupd_token=" + secret + "&lookupd=" + l.HTTPAddr, mq.ErrInvalid, "plaintext"},
 		{"nsq://?lookupd=ftp://" + l.HTTPAddr, mq.ErrInvalid, "lookupd must list"},
+		{n.URL + "?broadcast_only=a[", mq.ErrInvalid, "broadcast_only"},
 		{n.URL + "?max_msg_size=lots", mq.ErrInvalid, "max_msg_size"},
 		{n.URL + "?heartbeat=100ms", mq.ErrUnsupported, "under 1s"},
 		{n.URL + "?heartbeat=2m", mq.ErrUnsupported, "heartbeat interval"},

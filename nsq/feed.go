@@ -83,7 +83,7 @@ func (r *receiver) awaitFirstTries(ctx context.Context, nodes []*node, firstTrie
 		case <-patience:
 			impatient = true
 		case try := <-firstTries:
-			if isRefusal(try.err) && !isTransient(try.err) || errors.Is(try.err, driver.ErrDenied) {
+			if isRefusal(try.err) && !isTransient(try.err) || errors.Is(try.err, driver.ErrDenied) || errors.Is(try.err, driver.ErrUnsupported) {
 				return try.err
 			}
 			if try.err != nil {
@@ -107,38 +107,79 @@ func (r *receiver) awaitFirstTries(ctx context.Context, nodes []*node, firstTrie
 func (f *feed) run(tried func(error)) {
 	ctx, cancel := either(f.life, f.node.life)
 	defer cancel()
+	defer f.setTrouble(nil) // a node that has left is no longer missed
+
 	var s *source
-	connect := func(ctx context.Context) (err error) {
+	var err error
+	if f.conn.isDeleted(ctx, f.node, f.queue.topic) {
+		tried(nil)
+		if f.awaitReturn(ctx) != nil {
+			return
+		}
 		s, err = f.connect(ctx)
-		return err
+	} else {
+		s, err = f.connect(ctx)
+		tried(err)
 	}
-	err := connect(ctx)
-	tried(err)
 	if err != nil {
 		// The receiver may be about to fail as a whole, which mq reports.
 		select {
 		case <-f.began:
+			f.setTrouble(err)
 		case <-ctx.Done():
 		}
+	}
+	reconnect := func(ctx context.Context) (err error) {
+		if s != nil { // it may have ended because its topic was deleted
+			f.conn.refresh(ctx)
+		}
+		if err = f.awaitReturn(ctx); err == nil {
+			s, err = f.connect(ctx)
+			f.setTrouble(err)
+		}
+		return err
 	}
 	what := fmt.Sprintf("%v, topic %s, channel %s", f.node, f.queue.topic, f.queue.channel)
 	for {
 		if s != nil {
 			err = f.serve(s)
 		}
-		if f.conn.Reconnect(ctx, what, err, connect) != nil {
+		if f.conn.Reconnect(ctx, what, err, reconnect) != nil {
 			return
 		}
 	}
 }
 
+// setTrouble tells mq why the feed cannot connect, or with nil that it can. A node
+// that nsqlookupd lists without the topic has none of its messages.
+func (f *feed) setTrouble(cause error) {
+	if listed := f.node.listing.Load(); listed != nil && !listed.has(f.queue.topic) {
+		cause = nil
+	}
+	f.troublesMu.Lock()
+	defer f.troublesMu.Unlock()
+	if cause == nil && f.troubles[f] == nil || f.life.Err() != nil {
+		return
+	}
+	if f.troubles[f] = cause; cause == nil {
+		delete(f.troubles, f)
+		for _, cause = range f.troubles { // any that remains
+			break
+		}
+	}
+	f.inbox.Degraded(cause)
+}
+
 func (f *feed) connect(ctx context.Context) (*source, error) {
-	if f.private && f.cutoff == 0 {
-		cutoff, err := f.findCutoff(ctx)
-		if err != nil {
+	if f.queue == f.queues[0] { // once for each node is enough
+		if err := f.node.refuseBalancer(ctx); err != nil {
 			return nil, err
 		}
-		f.cutoff = cutoff
+	}
+	if f.private() {
+		if err := f.preparePrivate(ctx); err != nil {
+			return nil, err
+		}
 	}
 	login := f.conn.login()
 	login.MsgTimeout, login.OutputBuffer = f.conn.terms.lease, f.conn.outputBuffer
@@ -152,6 +193,9 @@ func (f *feed) connect(ctx context.Context) (*source, error) {
 	if f.life.Err() != nil {
 		socket.Close()
 		return nil, errClosed
+	}
+	if f.private() {
+		f.node.noteCutOff(f.intake.Address, false)
 	}
 	s := newSource(f.node, f.queue, socket, f.cutoff)
 	f.lastID++
@@ -175,6 +219,9 @@ func (f *feed) serve(s *source) error {
 	}
 	f.mu.Unlock()
 
+	if inUse && f.private() {
+		f.node.noteCutOff(f.intake.Address, true)
+	}
 	switch {
 	case cutOff:
 		f.inbox.Fail(fmt.Errorf("%w: %v: %w", driver.ErrUnavailable, f.node, err))

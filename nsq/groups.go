@@ -19,6 +19,9 @@ func (c *conn) Declare(ctx context.Context, group driver.Address) error {
 	c.refresh(ctx)
 	q := queuesOf(group)[0]
 	_, err := census(ctx, c.members(), func(ctx context.Context, n *node) (struct{}, error) {
+		if err := n.refuseBalancer(ctx); err != nil || c.isDeleted(ctx, n, q.topic) {
+			return struct{}{}, err
+		}
 		return struct{}{}, n.create(ctx, q)
 	})
 	if err == nil {
@@ -43,7 +46,7 @@ func (c *cluster) remember(q queue) {
 // nsqd does that itself only for a topic that is new to it, so a node that was
 // away when a group was declared would keep that group's messages from it.
 func (c *cluster) furnish(ctx context.Context, n *node, topic string) error {
-	if len(c.lookupds) == 0 && len(c.nsqds) == 1 {
+	if len(c.lookupds) == 0 && len(c.nsqds) == 1 && len(c.nsqdHTTP) <= 1 {
 		return nil
 	}
 	n.mu.RLock()
@@ -54,9 +57,9 @@ func (c *cluster) furnish(ctx context.Context, n *node, topic string) error {
 	}
 
 	own := c.groupsOf(topic)
-	for _, channel := range append(c.listChannels(ctx, topic), own...) {
+	for _, channel := range distinct(append(c.learnGroups(ctx, topic), own...)) {
 		q := queue{topic, channel}
-		if n.has(q) {
+		if n.surelyHas(q) {
 			continue
 		}
 		// A publisher may well lack the right to subscribe.
@@ -73,6 +76,31 @@ func (c *cluster) furnish(ctx context.Context, n *node, topic string) error {
 	return nil
 }
 
+// learnGroups returns the topic's groups that nsqlookupd knows, or else the nodes.
+func (c *cluster) learnGroups(ctx context.Context, topic string) []string {
+	if channels := c.listChannels(ctx, topic); len(c.lookupds) > 0 && !c.lookupdDown.Load() {
+		return channels
+	}
+	return c.groupsOnNodes(ctx, topic)
+}
+
+// groupsOnNodes returns the topic's groups on the nodes that answer soon over HTTP.
+func (c *cluster) groupsOnNodes(ctx context.Context, topic string) (groups []string) {
+	ctx, cancel := context.WithTimeout(ctx, stragglerWait)
+	defer cancel()
+	answers, _ := survey(ctx, c.webServers(), stragglerWait, c.askAbout(topic)) // none may be up
+	for _, a := range answers {
+		groups = append(groups, a.value.groups()...)
+	}
+	return groups
+}
+
+func distinct(names []string) []string {
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// groupsOf returns the topic's groups that this client has declared or joined.
 func (c *cluster) groupsOf(topic string) []string {
 	c.mu.Lock()
 	defer c.mu.Unlock()

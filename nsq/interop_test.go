@@ -1,8 +1,11 @@
 package nsq_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"log/slog"
+	"slices"
 	"testing"
 	"time"
 
@@ -115,5 +118,51 @@ func TestEnvelopesPassThroughGoNSQ(t *testing.T) {
 	eventually(t, "the newer envelope is back in nsqd", func() bool { return count("out", "g").Delayed == 1 })
 	if len(got) > 0 {
 		t.Errorf("the handler got %+v", <-got)
+	}
+}
+
+func TestMessagesTooLargeToCopyStopNothing(t *testing.T) {
+	t.Parallel()
+	n := testbroker.StartNSQD(t)
+	var log tap
+	client := open(t, n.URL+"?nsqd_http="+n.HTTPAddr, mq.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
+	count, large := counter(t, n), bytes.Repeat([]byte("x"), 1<<20-20)
+	groups := map[string]error{"retries": errors.New("no luck"), "rejects": mq.Permanent(errors.New("no luck"))}
+	small, subs := make(arrivals, 10), map[string]mq.Subscription{}
+	for group, failure := range groups {
+		var err error
+		subs[group], err = client.Subscribe(t.Context(), "t", group, mq.HandlerFunc(func(ctx context.Context, d *mq.Delivery) error {
+			if len(d.Body) == len(large) {
+				return failure
+			}
+			return small.HandleMessage(ctx, d)
+		}), mq.WithConcurrency(1), mq.WithMaxInFlight(1))
+		must(t, err)
+	}
+	for _, body := range append(slices.Repeat([][]byte{large}, 5), []byte("small")) {
+		must(t, publishStock(n.Addr, "t", body))
+	}
+	for range groups {
+		small.expect(t, "small")
+	}
+	for group, sub := range subs {
+		must(t, sub.Shutdown(t.Context()))
+		waiting, dead := count("t", group), count(mq.DeadLetterTopic("t", group), "readers")
+		if waiting.Ready+waiting.InFlight+waiting.Delayed+dead.Ready != 5 {
+			t.Errorf("%s has %+v, and the dead letters %+v; want all five kept", group, waiting, dead)
+		}
+	}
+	if buried := log.count("message dead-lettered"); buried != 5 || log.count("stays in its group") < 5 {
+		t.Errorf("the log tells of %d dead letters, and %d messages that stay", buried, log.count("stays in its group"))
+	}
+
+	if redriven, err := client.Redrive(t.Context(), "t", "rejects"); err != nil || redriven != 5 {
+		t.Fatalf("redrove %d: %v", redriven, err)
+	}
+	again := subscribe(t, client, "t", "rejects")
+	for range 5 {
+		if body := next(t, again).Body; !bytes.Equal(body, large) {
+			t.Errorf("%d bytes came back", len(body))
+		}
 	}
 }

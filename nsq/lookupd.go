@@ -19,6 +19,9 @@ type lookupdReply struct {
 		Host     string `json:"broadcast_address"`
 		TCPPort  int    `json:"tcp_port"`
 		HTTPPort int    `json:"http_port"`
+
+		Topics     []string `json:"topics"`
+		Tombstones []bool   `json:"tombstones"` // of each in Topics
 	} `json:"producers"`
 	Channels []string `json:"channels"`
 }
@@ -35,13 +38,27 @@ func (c *cluster) askLookupds(ctx context.Context, path string, query url.Values
 	return all, err
 }
 
-// listNodes returns the HTTP address of each nsqd, by its TCP address.
-func (c *cluster) listNodes(ctx context.Context) (map[string]*url.URL, error) {
+// listing is what nsqlookupd says of one nsqd.
+type listing struct {
+	http   *url.URL
+	topics map[string]bool // true with a tombstone
+}
+
+// listNodes returns each nsqd by its TCP address.
+func (c *cluster) listNodes(ctx context.Context) (map[string]*listing, error) {
 	reply, err := c.askLookupds(ctx, "nodes", nil)
-	nodes := map[string]*url.URL{}
+	nodes := map[string]*listing{}
 	for _, p := range reply.Producers {
-		if p.Host != "" && p.TCPPort > 0 {
-			nodes[hostPort(p.Host, p.TCPPort)] = &url.URL{Scheme: "http", Host: hostPort(p.Host, p.HTTPPort)}
+		if p.Host == "" || p.TCPPort <= 0 {
+			continue
+		}
+		address := hostPort(p.Host, p.TCPPort)
+		if nodes[address] == nil {
+			nodes[address] = &listing{&url.URL{Scheme: "http", Host: hostPort(p.Host, p.HTTPPort)}, map[string]bool{}}
+		}
+		topics := nodes[address].topics
+		for i, topic := range p.Topics {
+			topics[topic] = topics[topic] || i < len(p.Tombstones) && p.Tombstones[i]
 		}
 	}
 	return nodes, err

@@ -3,12 +3,14 @@ package nsq
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"net/url"
 	"sync"
 	"sync/atomic"
 
+	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/redial"
 	"github.com/mq/mq/nsq/internal/wire"
 )
@@ -25,16 +27,20 @@ type node struct {
 	publisher *redial.Link[*wire.Publisher]
 	limits    [wire.Limits]atomic.Int64 // each is lowered by a refusal that names it
 	sockets   atomic.Int64
-	down      atomic.Bool // the last dial failed
+	down      atomic.Bool             // the last dial failed
+	single    atomic.Bool             // its address is not a balancer's
+	listing   atomic.Pointer[listing] // nil unless nsqlookupd listed it when last asked
 
 	mu        sync.RWMutex
 	http      *url.URL                   // as advertised, if it was
 	channels  map[string]map[string]bool // by topic, those that we have been in here
 	furnished map[string]bool            // the topics that have all their groups here
+	dials     int                        // of the publisher
+	cutOff    map[driver.Address]bool    // the broadcasts that have lost this node
 }
 
 func newNode(life context.Context, s *settings, address string) *node {
-	n := &node{address: address, settings: s, channels: map[string]map[string]bool{}, furnished: map[string]bool{}}
+	n := &node{address: address, settings: s, channels: map[string]map[string]bool{}, furnished: map[string]bool{}, cutOff: map[driver.Address]bool{}}
 	n.life, n.retire = context.WithCancel(life)
 	n.publisher = redial.New(n.dialPublisher)
 	n.limits[wire.MaxMsgSize].Store(int64(cmp.Or(s.maxMsgSize, math.MaxInt32)))
@@ -65,6 +71,7 @@ func (n *node) dialPublisher(ctx context.Context) (*wire.Publisher, error) {
 	}
 	n.mu.Lock()
 	clear(n.furnished) // groups may have been declared while it was away
+	n.dials++
 	n.mu.Unlock()
 
 	return wire.NewPublisher(socket, func(cause error) {
@@ -85,9 +92,7 @@ func (n *node) subscribe(ctx context.Context, login wire.Login, q queue) (*wire.
 		return nil, fmt.Errorf("%v: subscribe to topic %s, channel %s: %w", n, q.topic, q.channel, err)
 	}
 	if !isEphemeral(q.channel) {
-		n.mu.Lock()
-		addChannel(n.channels, q)
-		n.mu.Unlock()
+		n.noteChannel(q)
 	}
 	return socket, nil
 }
@@ -97,14 +102,24 @@ func (n *node) create(ctx context.Context, q queue) error {
 	socket, err := n.subscribe(ctx, n.settings.login(), q)
 	if err == nil {
 		socket.Close()
+	} else if refusal, ok := errors.AsType[wire.Refusal](err); ok && refusal.ChannelIsFull() {
+		n.noteChannel(q)
+		return nil
 	}
 	return err
 }
 
-func (n *node) has(q queue) bool {
+func (n *node) noteChannel(q queue) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	addChannel(n.channels, q)
+}
+
+// surelyHas is false once the node may have restarted, perhaps on an empty disk.
+func (n *node) surelyHas(q queue) bool {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
-	return n.channels[q.topic][q.channel]
+	return n.dials <= 1 && n.channels[q.topic][q.channel]
 }
 
 func (n *node) hasAnyChannel(topic string) bool {

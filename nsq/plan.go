@@ -2,7 +2,9 @@ package nsq
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -54,6 +56,9 @@ func (p *plan) admit(s *settings, n *node, batch []*driver.Outgoing) {
 			continue
 		}
 		e.headTo = len(p.heads)
+		if e.size() > maxSize && m.Salvage {
+			p.salvage(&e, maxSize)
+		}
 		if e.size() > maxSize {
 			m.Err = fmt.Errorf("%w: the message takes %d bytes, and the max-msg-size of %v is %d", driver.ErrTooLarge, e.size(), n, maxSize)
 			continue
@@ -61,9 +66,30 @@ func (p *plan) admit(s *settings, n *node, batch []*driver.Outgoing) {
 		// DPUB's timer starts only when the message reaches a channel, which on a
 		// topic without one could be far too late. There the first consumer defers it.
 		if !m.DueAt.IsZero() && n.hasAnyChannel(topic) {
-			e.delay = n.brokerWait(time.Until(m.DueAt), lead)
+			early := lead
+			if e.headAt == e.headTo { // no consumer can time the rest of a bare body's delay
+				early = 0
+			}
+			e.delay = n.brokerWait(time.Until(m.DueAt), early)
 		}
 		p.entries = append(p.entries, e)
+	}
+}
+
+// salvage makes the last entry fit if it can, by leaving out the library's headers,
+// then all of them, and at last the envelope.
+func (p *plan) salvage(e *entry, maxSize int64) {
+	m := e.message.Message
+	own := maps.Clone(m.Headers)
+	maps.DeleteFunc(own, func(name, _ string) bool { return strings.HasPrefix(name, driver.ReservedPrefix) })
+	for _, m.Headers = range []map[string]string{own, nil} {
+		p.heads = envelope.Append(p.heads[:e.headAt], &m)
+		if e.headTo = len(p.heads); e.size() <= maxSize {
+			return
+		}
+	}
+	if _, err := envelope.Open(m.Body); errors.Is(err, envelope.ErrBare) && len(m.Body) > 0 {
+		p.heads, e.headTo = p.heads[:e.headAt], e.headAt
 	}
 }
 

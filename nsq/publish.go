@@ -42,6 +42,11 @@ func (c *conn) send(ctx context.Context, p *plan, batch []*driver.Outgoing) (aga
 		failAll(batch, err)
 		return nil, nil
 	}
+	if other := c.substitute(n, batch); other != nil {
+		if theirs, err := other.publisher.Get(ctx); err == nil {
+			n, publisher = other, theirs
+		}
+	}
 	defer p.reset()
 	for i, m := range batch {
 		if m.To.Group == "" && (i == 0 || m.To != batch[i-1].To) {

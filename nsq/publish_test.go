@@ -161,3 +161,27 @@ func TestIdleConnectionsAnswerHeartbeats(t *testing.T) {
 		t.Errorf("%d connections were replaced", extra)
 	}
 }
+
+func TestASalvagedCopyKeepsWhatFits(t *testing.T) {
+	t.Parallel()
+	const most = 4096
+	n := testbroker.StartNSQD(t, func(o *nsqd.Options) { o.MaxMsgSize = most })
+	conn := openDriver(t, n.Addr)
+	_, in := receive(t, conn, "t", 10)
+	for _, c := range []struct {
+		room, headers int
+		id            bool
+	}{{1000, 2, true}, {300, 1, true}, {100, 0, true}, {0, 0, false}} {
+		m := outgoing("t", most-c.room)
+		m.Salvage, m.Headers = true, map[string]string{driver.ReservedPrefix + "why": strings.Repeat("x", 500), "own": strings.Repeat("x", 100)}
+		conn.Publish(t.Context(), []*driver.Outgoing{m})
+		must(t, m.Err)
+		if d := next(t, in); len(d.Body) != len(m.Body) || len(d.Headers) != c.headers || (d.ID == m.ID) != c.id {
+			t.Errorf("%+v: got %d bytes, %d headers and the ID %s", c, len(d.Body), len(d.Headers), d.ID)
+		}
+	}
+	m := outgoing("t", most+1)
+	m.Salvage = true
+	conn.Publish(t.Context(), []*driver.Outgoing{m})
+	wantError(t, m.Err, driver.ErrTooLarge, "max-msg-size")
+}

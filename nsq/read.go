@@ -33,7 +33,6 @@ type reader struct {
 	stamps     []stamp // of each in batch
 	lastHungry time.Time
 	refused    int
-	skipped    int // for being older than the cutoff
 }
 
 // stamp is what nsqd put on a message.
@@ -124,7 +123,7 @@ func unpack(message *gonsq.Message, owned bool) driver.Delivery {
 }
 
 func (r *reader) deliver() {
-	now, kept, skipped := time.Now(), 0, r.skipped
+	now, kept := time.Now(), 0
 	r.mu.Lock()
 	for i := range r.batch {
 		if d := &r.batch[i]; !r.turnAway(d, &r.stamps[i], now) {
@@ -143,10 +142,6 @@ func (r *reader) deliver() {
 	}
 	r.mu.Unlock()
 
-	if skipped == 0 && r.skipped > 0 && driver.KindOf(r.queue.topic) == "" {
-		r.node.settings.Logger.Warn("mq: a broadcast subscriber skips older messages; if their topic has no group, nsqd no longer keeps them",
-			"topic", r.queue.topic, "from", r.node.String())
-	}
 	if kept > 0 {
 		r.inbox.Deliver(r.batch[:kept])
 	}
@@ -166,7 +161,6 @@ func (r *reader) turnAway(d *driver.Delivery, from *stamp, now time.Time) bool {
 		r.stragglers++
 		r.enqueue(gonsq.Requeue(from.id, 0))
 	case from.time < r.cutoff:
-		r.skipped++
 		r.queued = wire.AppendFinish(r.queued, &from.id)
 	case r.wouldCrowd(d, now):
 		r.enqueue(gonsq.Requeue(from.id, r.node.brokerWait(d.DueAt.Sub(now), shortLead)))

@@ -2,7 +2,6 @@ package nsq_test
 
 import (
 	"context"
-	"log/slog"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -117,29 +116,6 @@ func TestAStaleReceiptSettlesNothing(t *testing.T) {
 	if got := counter(t, n)("t", "g"); got.Ready != 1 {
 		t.Errorf("left %+v; want the second message", got)
 	}
-}
-
-func TestBroadcastSkipsTheBacklogAndLeavesNoChannel(t *testing.T) {
-	t.Parallel()
-	n := testbroker.StartNSQD(t)
-	var log tap
-	client := open(t, n.URL, mq.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
-	publish(t, client, "t", numbered("old", 500)...)
-	got := make(arrivals, 1000)
-	sub, err := client.Subscribe(t.Context(), "t", "g", got, mq.WithBroadcast())
-	must(t, err)
-	publish(t, client, "t", "new")
-	got.expect(t, "new")
-	if warnings := log.count("skips older messages"); warnings != 1 {
-		t.Errorf("%d warnings of the backlog; want one", warnings)
-	}
-
-	groups, err := openDriver(t, n.Addr, "nsqd_http="+n.HTTPAddr).(driver.Inspector).Groups(t.Context(), "t")
-	if err != nil || len(groups) > 0 {
-		t.Errorf("groups: %v, %v", groups, err)
-	}
-	must(t, sub.Shutdown(t.Context()))
-	eventually(t, "nsqd deletes the channel", func() bool { return strings.Contains(n.Log(), "TOPIC(t): deleting channel g__mq_") })
 }
 
 func TestStatsCoverRetriesAndDeadLetters(t *testing.T) {

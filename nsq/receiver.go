@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/url"
 	"slices"
 	"sync"
 	"time"
@@ -13,11 +14,11 @@ import (
 
 // receiver is one member of a group: a source for each of its queues on each node.
 type receiver struct {
-	conn    *conn
-	inbox   driver.Inbox
-	queues  []queue
-	private bool
-	began   chan struct{} // closed when Receive has succeeded
+	conn   *conn
+	inbox  driver.Inbox
+	queues []queue
+	intake driver.Intake
+	began  chan struct{} // closed when Receive has succeeded
 
 	life  context.Context // bounds dialling, not the sources
 	stop  context.CancelFunc
@@ -28,14 +29,24 @@ type receiver struct {
 	lastID  driver.Source
 	window  int
 	started time.Time // when began was closed
+
+	// groupless has the HTTP server of each node where a private channel is all
+	// that its topic has.
+	groupless map[*node]url.URL
+
+	troublesMu sync.Mutex      // held while mq is told, to keep the news in order
+	troubles   map[*feed]error // why each feed that is down cannot connect
 }
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
-	r := &receiver{conn: c, inbox: inbox, queues: queuesOf(intake.Address), began: make(chan struct{})}
+	r := &receiver{
+		conn: c, inbox: inbox, intake: intake, queues: queuesOf(intake.Address), began: make(chan struct{}),
+		groupless: map[*node]url.URL{}, troubles: map[*feed]error{},
+	}
 	switch intake.Mode {
 	case driver.Shared:
 	case driver.Private:
-		r.private, r.queues = true, []queue{{intake.Topic, ephemeralName(intake.Group)}}
+		r.queues = []queue{{intake.Topic, ephemeralName(intake.Group)}}
 	case driver.Ordered:
 		return nil, fmt.Errorf("%w: nsqd does not keep messages in order", driver.ErrUnsupported)
 	}
@@ -62,11 +73,13 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 		r.drop() // RDY is still 0, so there is nothing to hand back
 		return nil, err
 	}
-	if !r.private {
+	if !r.private() {
 		c.remember(r.queues[0])
 	}
 	return r, nil
 }
+
+func (r *receiver) private() bool { return r.intake.Mode == driver.Private }
 
 func (r *receiver) start(window int) error {
 	r.mu.Lock()
@@ -151,7 +164,11 @@ func (r *receiver) Close(ctx context.Context) error {
 	errs := make([]error, len(sources))
 	var leaving sync.WaitGroup
 	for i, s := range sources {
-		leaving.Go(func() { errs[i] = s.leave(ctx) })
+		leaving.Go(func() {
+			if errs[i] = s.leave(ctx); errs[i] == nil {
+				r.deletePrivateChannel(ctx, s)
+			}
+		})
 	}
 	leaving.Wait()
 	return errors.Join(errs...)

@@ -20,6 +20,7 @@ const (
 	keyNSQDHTTP      = "nsqd_http"
 	keyAuthSecret    = "auth_secret"
 	keyBare          = "bare"
+	keyBroadcastOnly = "broadcast_only"
 	keyMaxMsgSize    = "max_msg_size"
 	keyMaxBodySize   = "max_body_size"
 	keyMaxReqTimeout = "max_req_timeout"
@@ -27,7 +28,7 @@ const (
 )
 
 var keys = []string{
-	keyLookupd, keyLookupdPoll, keyLookupdToken, keyNSQDHTTP, keyAuthSecret, keyBare,
+	keyLookupd, keyLookupdPoll, keyLookupdToken, keyNSQDHTTP, keyAuthSecret, keyBare, keyBroadcastOnly,
 	keyMaxMsgSize, keyMaxBodySize, keyMaxReqTimeout, keyOutputBuffer,
 }
 
@@ -56,6 +57,8 @@ type settings struct {
 	secret       driver.Secret
 	bare         bool
 
+	broadcastOnly []string // patterns for the topics that keep nothing for a group
+
 	maxMsgSize    int // 0 to ask nsqd
 	maxBodySize   int
 	maxReqTimeout time.Duration
@@ -69,7 +72,7 @@ func readSettings(cfg driver.Config) (*settings, error) {
 			s.nsqds = append(s.nsqds, address)
 		}
 	}
-	var errs [9]error
+	var errs [10]error
 	p := cfg.Params
 	s.secret, errs[0] = readSecret(cfg)
 	s.lookupds, errs[1] = s.readLookupds()
@@ -80,6 +83,7 @@ func readSettings(cfg driver.Config) (*settings, error) {
 	s.maxBodySize, errs[6] = p.Int(keyMaxBodySize, stockMaxBodySize, 1, math.MaxInt32)
 	s.maxReqTimeout, errs[7] = p.Duration(keyMaxReqTimeout, stockMaxReqTimeout)
 	s.outputBuffer, errs[8] = p.Int(keyOutputBuffer, defaultOutputBuffer, 64, 16<<20)
+	s.broadcastOnly, errs[9] = readTopicPatterns(p, keyBroadcastOnly)
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
@@ -100,6 +104,17 @@ func (s *settings) check() error {
 		return fmt.Errorf("%w: nsqd takes no msg_timeout under 1s", driver.ErrUnsupported)
 	}
 	return nil
+}
+
+// readTopicPatterns reads a list of topics, in which * stands for any text.
+func readTopicPatterns(params driver.Params, key string) ([]string, error) {
+	patterns := params.List(key)
+	for _, pattern := range patterns {
+		if err := driver.CheckName("topic", strings.ReplaceAll(pattern, "*", "x")); err != nil {
+			return nil, fmt.Errorf("URL key %s: %w", key, err)
+		}
+	}
+	return patterns, nil
 }
 
 func readSecret(cfg driver.Config) (driver.Secret, error) {

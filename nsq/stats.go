@@ -2,9 +2,12 @@ package nsq
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/url"
 	"slices"
+
+	gonsq "github.com/nsqio/go-nsq"
 
 	"github.com/mq/mq/driver"
 )
@@ -14,6 +17,7 @@ var errNoHTTP = fmt.Errorf("%w: nsqd counts messages only over HTTP; add the URL
 
 // topicStats is one node's account of a topic.
 type topicStats struct {
+	Name     string         `json:"topic_name"` // empty if the node lacks the topic
 	Depth    int64          `json:"depth"`
 	Channels []channelStats `json:"channels"`
 }
@@ -32,14 +36,18 @@ func (c *conn) Groups(ctx context.Context, topic string) ([]string, error) {
 	}
 	var groups []string
 	for _, t := range perNode {
-		for _, channel := range t.Channels {
-			if !isEphemeral(channel.Name) {
-				groups = append(groups, channel.Name)
-			}
+		groups = append(groups, t.groups()...)
+	}
+	return distinct(groups), nil
+}
+
+func (t topicStats) groups() (names []string) {
+	for _, channel := range t.Channels {
+		if !isEphemeral(channel.Name) && gonsq.IsValidChannelName(channel.Name) {
+			names = append(names, channel.Name)
 		}
 	}
-	slices.Sort(groups)
-	return slices.Compact(groups), nil
+	return names
 }
 
 func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, error) {
@@ -72,18 +80,69 @@ func (c *conn) topicStats(ctx context.Context, topic string) ([]topicStats, erro
 	if !c.knowsHTTP() {
 		return nil, errNoHTTP
 	}
+	return census(ctx, c.webServers(), c.askAbout(topic))
+}
+
+// askAbout returns the question for a survey of the nodes' HTTP servers.
+func (c *cluster) askAbout(topic string) func(context.Context, url.URL) (topicStats, error) {
 	type reply struct {
 		Topics []topicStats `json:"topics"`
 	}
 	query := url.Values{"format": {"json"}, "topic": {topic}, "include_clients": {"false"}, "include_mem": {"false"}}
-	replies, err := census(ctx, c.webServers(), func(ctx context.Context, server url.URL) (reply, error) {
-		return getJSON[reply](ctx, c.web, server, "stats", query, driver.Secret{})
-	})
-	var perNode []topicStats
-	for _, r := range replies {
-		perNode = append(perNode, r.Topics...)
+	return func(ctx context.Context, server url.URL) (topicStats, error) {
+		r, err := getJSON[reply](ctx, c.web, server, "stats", query, driver.Secret{})
+		if len(r.Topics) == 0 {
+			return topicStats{}, err
+		}
+		return r.Topics[0], err
 	}
-	return perNode, err
+}
+
+// inspect returns one node's HTTP server, and its account of a topic.
+func (c *cluster) inspect(ctx context.Context, n *node, topic string) (url.URL, topicStats, error) {
+	server, err := c.webServerOf(ctx, n)
+	if err != nil {
+		return server, topicStats{}, err
+	}
+	stats, err := c.askAbout(topic)(ctx, server)
+	return server, stats, err
+}
+
+// webServerOf finds n among the HTTP servers. Addresses prove nothing behind a
+// proxy, so it makes a topic on n, and sees which of them has it.
+func (c *cluster) webServerOf(ctx context.Context, n *node) (url.URL, error) {
+	servers, listed := c.webServers(), n.listing.Load()
+	switch {
+	case !c.knowsHTTP():
+		return url.URL{}, errNoHTTP
+	case len(c.nsqdHTTP) == 0 && listed != nil:
+		return *listed.http, nil
+	case len(servers) == 1 && len(c.members()) == 1:
+		return servers[0], nil
+	}
+	q := probeQueue()
+	socket, err := n.subscribe(ctx, c.login(), q)
+	if err != nil {
+		return url.URL{}, err
+	}
+	defer socket.Close()
+	errOther := errors.New("another nsqd")
+	answers, err := survey(ctx, servers, 0, func(ctx context.Context, server url.URL) (topicStats, error) {
+		stats, err := c.askAbout(q.topic)(ctx, server)
+		if err == nil && stats.Name == "" {
+			err = errOther
+		}
+		return stats, err
+	})
+	for _, a := range answers {
+		if a.err == nil {
+			return a.server, nil
+		}
+	}
+	if isTransient(err) || errors.Is(err, driver.ErrDenied) {
+		return url.URL{}, fmt.Errorf("find the HTTP address of %v: %w", n, err)
+	}
+	return url.URL{}, fmt.Errorf("%w: no HTTP address is known for %v; list every nsqd's in the URL key %s", driver.ErrUnsupported, n, keyNSQDHTTP)
 }
 
 func (s *settings) knowsHTTP() bool { return len(s.nsqdHTTP)+len(s.lookupds) > 0 }

@@ -43,12 +43,22 @@ func newWeb(cfg *driver.Config) *web {
 }
 
 // getJSON decodes the reply to a GET. token, if any, is sent as a bearer token.
-func getJSON[T any](ctx context.Context, w *web, server url.URL, path string, query url.Values, token driver.Secret) (reply T, err error) {
+func getJSON[T any](ctx context.Context, w *web, server url.URL, path string, query url.Values, token driver.Secret) (T, error) {
+	return callJSON[T](ctx, w, http.MethodGet, server, path, query, token)
+}
+
+// post has nsqd do something. It answers with no body.
+func (w *web) post(ctx context.Context, server url.URL, path string, query url.Values) error {
+	_, err := callJSON[struct{}](ctx, w, http.MethodPost, server, path, query, driver.Secret{})
+	return err
+}
+
+func callJSON[T any](ctx context.Context, w *web, method string, server url.URL, path string, query url.Values, token driver.Secret) (reply T, err error) {
 	ctx, cancel := context.WithTimeout(ctx, w.timeout)
 	defer cancel()
 	target := server.JoinPath(path)
 	target.RawQuery = query.Encode()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String(), nil)
+	request, err := http.NewRequestWithContext(ctx, method, target.String(), nil)
 	if err != nil {
 		return reply, fmt.Errorf("%w: %w", driver.ErrInvalid, err)
 	}
@@ -58,15 +68,15 @@ func getJSON[T any](ctx context.Context, w *web, server url.URL, path string, qu
 	}
 	response, err := w.transport.RoundTrip(request)
 	if err != nil {
-		return reply, fmt.Errorf("%w: GET %v: %w", driver.ErrUnavailable, target, err)
+		return reply, fmt.Errorf("%w: %s %v: %w", driver.ErrUnavailable, method, target, err)
 	}
 	defer func() { _ = response.Body.Close() }()
 	body := json.NewDecoder(io.LimitReader(response.Body, maxWebReply))
 
 	switch response.StatusCode {
 	case http.StatusOK:
-		if err := body.Decode(&reply); err != nil {
-			return reply, fmt.Errorf("%w: GET %v: %w", driver.ErrUnavailable, target, err)
+		if err := body.Decode(&reply); err != nil && method == http.MethodGet {
+			return reply, fmt.Errorf("%w: %s %v: %w", driver.ErrUnavailable, method, target, err)
 		}
 		return reply, nil
 	case http.StatusUnauthorized, http.StatusForbidden:
@@ -76,11 +86,11 @@ func getJSON[T any](ctx context.Context, w *web, server url.URL, path string, qu
 		}
 		if w.hasTLS && server.Scheme == "http" && body.Decode(&hint) == nil && hint.Port > 0 {
 			server.Scheme, server.Host = "https", hostPort(server.Hostname(), hint.Port)
-			return getJSON[T](ctx, w, server, path, query, token)
+			return callJSON[T](ctx, w, method, server, path, query, token)
 		}
-		return reply, fmt.Errorf("%w: GET %v: status %d", driver.ErrDenied, target, response.StatusCode)
+		return reply, fmt.Errorf("%w: %s %v: status %d", driver.ErrDenied, method, target, response.StatusCode)
 	default:
-		return reply, fmt.Errorf("%w: GET %v: status %d", driver.ErrUnavailable, target, response.StatusCode)
+		return reply, fmt.Errorf("%w: %s %v: status %d", driver.ErrUnavailable, method, target, response.StatusCode)
 	}
 }
 

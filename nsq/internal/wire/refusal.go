@@ -49,6 +49,12 @@ func (r Refusal) Limit() (limit Limit, value int64, ok bool) {
 	return 0, 0, false
 }
 
+// ChannelIsFull reports whether SUB found its channel at --max-channel-consumers.
+func (r Refusal) ChannelIsFull() bool {
+	return r.Code() == "E_TOO_MANY_CHANNEL_CONSUMERS" || // before 1.3
+		r.Code() == "E_SUB_FAILED" && strings.Contains(string(r), "exceeds limit")
+}
+
 // Verdict is the driver error that says what became of the refused command.
 func (r Refusal) Verdict() error {
 	if _, _, exceeded := r.Limit(); exceeded {
