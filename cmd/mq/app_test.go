@@ -106,7 +106,7 @@ func TestMessagesCannotSteerTheTerminal(t *testing.T) {
 	const controls = "\x1b\a\r\b\x7f\u009b\u202e\u2028"
 	const text = "a\x1b]0;title\a\r\b\x7f\u009b2J\u202e\u2028\nb"
 	msg := mq.Message{ID: text, Key: text, Tag: text, Headers: map[string]string{text: text}, Body: []byte(text)}
-	s := memShell(t).group(msg, msg, msg, mq.Message{Body: []byte("\x9b\xff")}, msg)
+	s := memShell(t).group(msg, msg, msg, mq.Message{Key: text, Body: []byte("\x9b\xff")}, msg)
 
 	plain := s.run("sub", s.topic, "g", "-n", "1").exits(exitOK)
 	equal(t, "line", plain.stdout, `a\x1b]0;title\a\r\b\x7f\u009b2J\u202e\u2028\nb`+"\n")

@@ -4,6 +4,8 @@ package main
 
 import (
 	"bufio"
+	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -36,6 +38,9 @@ type child struct {
 
 func (s *shell) spawn(stdout *os.File, args ...string) *child {
 	s.t.Helper()
+	if !seesIntoPipes {
+		s.t.Skip("on this system, sub does not stream a group into a pipe")
+	}
 	c := &child{t: s.t, cmd: exec.CommandContext(s.t.Context(), os.Args[0], args...)}
 	c.cmd.Env = append(os.Environ(), actAsCommand+"=1", "MQ_URL="+s.url)
 	c.cmd.Stdout, c.cmd.Stderr = stdout, &c.stderr
@@ -80,7 +85,13 @@ func TestOnRealBrokers(t *testing.T) {
 				provisionPubAndSub(t, s)
 			})
 			step("ordered", orderedCount)
-			step("watch", watchBesideAGroup)
+			step("watch", func(t *testing.T, s *shell) {
+				if !s.client.Capabilities().Stats && c.name == testbroker.NSQ {
+					nsqd := testbroker.StartNSQD(t)
+					s = newShell(t, nsqd.URL+"?nsqd_http="+nsqd.HTTPAddr)
+				}
+				watchBesideAGroup(t, s)
+			})
 			step("interrupt", interruptLosesNothing)
 			step("dlq", listAndRedrive)
 			step("move", func(t *testing.T, s *shell) { moveBetween(t, s, newShell(t, testbroker.URL(t, c.moveTo))) })
@@ -129,15 +140,17 @@ func orderedCount(t *testing.T, s *shell) {
 		return
 	}
 	provision.exits(exitOK, s.topic)
-	s.run("sub", s.topic, "g", "--ordered", "--idle", "1ms").exits(exitOK)
+	s.run("provision", "--ordered", s.topic+"/g", "--apply").exits(exitOK)
+	_, err := s.client.Subscribe(t.Context(), s.topic, "g", mq.HandlerFunc(func(context.Context, *mq.Delivery) error { return nil }))
+	equal(t, "an unordered member is refused", errors.Is(err, mq.ErrInvalid), true)
 	s.pipe("1\n2\n3\n4\n5\n", "pub", s.topic, "--key", "k").exits(exitOK)
 	equal(t, "first", bodies(s.take(2, "--ordered")), "1|2")
-	equal(t, "rest", bodies(s.take(3, "--ordered")), "3|4|5")
+	equal(t, "rest", bodies(s.take(3)), "3|4|5")
 }
 
 func watchBesideAGroup(t *testing.T, s *shell) {
 	var watched transcript
-	interrupt, wait := s.group().start(process{stdout: &watched}, "sub", s.topic, "--force")
+	interrupt, wait := s.group().start(process{stdout: &watched}, "sub", s.topic)
 	published := 0
 	eventually(t, "the watcher", func() bool {
 		s.run("pub", s.topic, "hello").exits(exitOK)
@@ -160,7 +173,10 @@ func interruptLosesNothing(t *testing.T, s *shell) {
 	output := bufio.NewReader(reader)
 	_, err := output.Peek(1)
 	must(t, err)
-	must(t, sub.cmd.Process.Signal(os.Interrupt))
+	// One request to stop may come as several signals. These differ, so that none merge.
+	for _, signal := range []os.Signal{os.Interrupt, syscall.SIGTERM, syscall.SIGHUP} {
+		must(t, sub.cmd.Process.Signal(signal))
+	}
 	printed, err := io.ReadAll(output)
 	must(t, err)
 	sub.exitsSilently(exitOK)
@@ -200,12 +216,12 @@ func TestWatchingSparesAnNSQBacklog(t *testing.T) {
 	s := newShell(t, plain+"?nsqd_http="+nsqd.HTTPAddr)
 	s.run("pub", s.topic, "waiting").exits(exitOK)
 	s.run("sub", s.topic, "--idle", "1ms").exits(exitUnsupported, "no group yet")
-	s.run("sub", s.topic, "--idle", "1ms", "--url", plain).exits(exitUnsupported, "nsqd_http=")
+	s.run("sub", s.topic, "--idle", "1ms", "--url", plain).exits(exitUnsupported, "nsqd_http=", "broadcast_only=")
 	equal(t, "kept", bodies(s.take(1)), "waiting")
 	s.run("sub", s.topic, "--idle", "1ms").exits(exitOK)
 }
 
-func TestSecondInterruptEndsAtOnce(t *testing.T) {
+func TestALaterInterruptEndsAtOnce(t *testing.T) {
 	t.Parallel()
 	// Nobody reads the rest of this body, so the first interrupt cannot finish.
 	s := newShell(t, testbroker.URL(t, testbroker.NSQ)).group(mq.Message{Body: []byte(strings.Repeat("x", 512<<10))})
@@ -213,8 +229,10 @@ func TestSecondInterruptEndsAtOnce(t *testing.T) {
 	sub := s.spawn(writer, "sub", s.topic, "g")
 	_, err := reader.Read(make([]byte, 1))
 	must(t, err)
-	// Two different signals, since two of one kind may merge.
-	must(t, sub.cmd.Process.Signal(os.Interrupt))
-	must(t, sub.cmd.Process.Signal(syscall.SIGTERM))
+	go func() {
+		for sub.cmd.Process.Signal(os.Interrupt) == nil {
+			time.Sleep(100 * time.Millisecond)
+		}
+	}()
 	sub.exitsSilently(exitInterrupted) // had it waited out its grace, it would say so
 }

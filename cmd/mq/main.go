@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"golang.org/x/term"
 
@@ -16,17 +17,27 @@ import (
 	_ "github.com/mq/mq/rocket"
 )
 
+// oneInterrupt is how long further signals belong to the first. timeout(1) sends
+// one to the command and one to its process group, and wrappers pass on a Ctrl-C
+// that the terminal has delivered already.
+const oneInterrupt = time.Second
+
 func main() {
 	// A closed pipe must be a write error, so that sub can hand its messages back.
 	signal.Ignore(syscall.SIGPIPE)
 
 	ctx, interrupt := context.WithCancel(context.Background())
-	signals := make(chan os.Signal, 2)
+	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+		signal.Notify(signals, syscall.SIGHUP)
+	}
 	go func() {
 		<-signals
 		interrupt()
-		<-signals
+		for first := time.Now(); time.Since(first) < oneInterrupt; {
+			<-signals
+		}
 		os.Exit(exitInterrupted)
 	}()
 

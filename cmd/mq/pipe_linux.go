@@ -9,14 +9,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// seesIntoPipes says whether a writer can tell what is unread in its pipe.
+const seesIntoPipes = true
+
 // handOver returns, for a pipe, a writer that waits until the reader has taken what
 // was written. A pipe's buffer is lost with its reader, and a reader such as head
 // discards what it reads ahead; with one write in the pipe at a time neither happens.
 func handOver(w io.Writer) io.Writer {
-	if file, ok := w.(*os.File); ok {
-		if info, err := file.Stat(); err == nil && info.Mode()&os.ModeNamedPipe != 0 {
-			return unbufferedPipe{file}
-		}
+	if pipe := asPipe(w); pipe != nil {
+		return unbufferedPipe{pipe}
 	}
 	return w
 }

@@ -4,5 +4,7 @@ package main
 
 import "io"
 
-// handOver returns w, since only Linux tells a writer what is unread in its pipe.
+// seesIntoPipes says whether a writer can tell what is unread in its pipe.
+const seesIntoPipes = false
+
 func handOver(w io.Writer) io.Writer { return w }

@@ -43,7 +43,7 @@ administrator's credentials in the URL. Each flag but --user may be repeated.`,
 	flags := cmd.Flags()
 	flags.StringSliceVar(&f.needs.Publish, "publish", nil, "it publishes to this `TOPIC`")
 	flags.StringSliceVar(&f.shared, "subscribe", nil, "it subscribes to this `TOPIC/GROUP`")
-	flags.StringSliceVar(&f.ordered, "ordered", nil, "it subscribes in order to this `TOPIC/GROUP`")
+	flags.StringSliceVar(&f.ordered, "ordered", nil, "it subscribes in order to this `TOPIC/GROUP`, which --apply makes an ordered group")
 	flags.StringSliceVar(&f.broadcast, "broadcast", nil, "it subscribes to the broadcasts of this `TOPIC/GROUP`")
 	flags.StringSliceVar(&f.needs.ProducerGroups, "producer-group", nil, "it sends transactions as this producer `GROUP`")
 	flags.StringSliceVar(&f.needs.Request, "request", nil, "it sends requests to this `TOPIC`")

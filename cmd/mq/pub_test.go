@@ -119,7 +119,7 @@ func TestPubInterruptedSendsNoPartOfALine(t *testing.T) {
 }
 
 // fickleConn is the in-memory broker as a network might show it. It takes only small
-// messages, stores each batch backwards, fails the bodies "deny", "reject" and "lose",
+// messages, fails the bodies "deny", "reject" and "lose",
 // and takes as long over a body such as "5s" as that says.
 type fickleConn struct{ driver.Conn }
 
@@ -148,7 +148,7 @@ func (c fickleConn) Capabilities() driver.Capabilities {
 
 func (c fickleConn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	time.Sleep(time.Millisecond) // in a synctest bubble: until the sender can go no further
-	for i := len(batch) - 1; i >= 0; i-- {
+	for i := range batch {
 		if slow, err := time.ParseDuration(string(batch[i].Body)); err == nil {
 			_ = backoff.Sleep(ctx, slow)
 		}
@@ -172,7 +172,11 @@ func TestPubKeepsTheOrderOfEachKey(t *testing.T) {
 		for i := range lines {
 			fmt.Fprintf(&input, "k%d\t%03d\n", i%keys, i)
 		}
+		start := time.Now()
 		s.pipe(input.String(), "pub", s.topic, "--key-separator", `\t`, "--url", s.fickleURL()).exits(exitOK)
+		if roundTrips := time.Since(start) / time.Millisecond; roundTrips >= lines/keys {
+			t.Errorf("%d round trips, for %d lines of each key", roundTrips, lines/keys)
+		}
 		last := map[string]string{}
 		for _, m := range s.take(lines) {
 			if *m.Body <= last[m.Key] {
@@ -191,9 +195,17 @@ func TestPubAccountsForEveryLine(t *testing.T) {
 			"Published: line 1, line 4, line 6.", "Perhaps published: line 5.", "Not published: lines 2-3.")
 		equal(t, "published", s.stats().Ready, 3)
 
-		s.pipe("a\ndeny\nb\n", "pub", s.topic, "--key", "k", "--json", "--url", s.fickleURL()).exits(exitDenied,
-			`{"published":1,"failed_lines":[{"first":2,"last":2}],"next_line":3}`)
-		equal(t, "published", s.stats().Ready, 4)
+		// The second line comes while the first is on its way, and must not take its place.
+		stdin, typing := io.Pipe()
+		_, wait := s.start(process{stdin: stdin}, "pub", s.topic, "--key", "k", "--json", "--url", s.fickleURL())
+		for _, line := range []string{"deny\n", "b\n"} {
+			_, err := io.WriteString(typing, line)
+			must(t, err)
+			synctest.Wait()
+		}
+		must(t, typing.Close())
+		wait().exits(exitDenied, `{"published":0,"failed_lines":[{"first":1,"last":2}]}`)
+		equal(t, "published", s.stats().Ready, 3)
 
 		s.pipe("deny\nlose\n", "pub", s.topic, "--url", s.fickleURL()).exits(exitUnconfirmed, "Perhaps published: line 2.")
 		s.run("pub", s.topic, "lose", "--url", s.fickleURL()).exits(exitUnconfirmed, "add --id ")

@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/origin"
 )
 
 // linesInFlight is how far sending may run ahead of the oldest unanswered line.
@@ -23,10 +25,20 @@ type lineStream struct {
 	topic        string
 	template     mq.Message
 	keySeparator []byte
+	patient      context.Context
 
 	sent      chan sentLine
-	latest    sync.Map // key to the *mq.Confirmation of its last line, until that is confirmed
 	published atomic.Int64
+
+	mu   sync.Mutex
+	keys map[string]*keyLines // those with lines that are not confirmed
+}
+
+// keyLines are the lines of one key. The client keeps their order, and holds back
+// the rest when one fails.
+type keyLines struct {
+	chain       origin.Chain
+	unconfirmed int
 }
 
 type sentLine struct {
@@ -57,9 +69,10 @@ func (a *app) pubLines(ctx context.Context, client *mq.Client, topic string, f *
 	}
 	defer func() { _ = input.Close() }()
 	s := &lineStream{
-		client: client, topic: topic, template: f.message,
+		client: client, topic: topic, template: f.message, patient: a.patient,
 		keySeparator: []byte(strings.ReplaceAll(f.keySeparator, `\t`, "\t")),
 		sent:         make(chan sentLine, linesInFlight),
+		keys:         map[string]*keyLines{},
 	}
 	stopProgress := func() {}
 	if f.lines != "-" || !a.stdinIsTerminal {
@@ -113,11 +126,18 @@ func (s *lineStream) send(ctx context.Context, lines *lineReader) error {
 
 // publish returns an error only if msg certainly was not stored.
 func (s *lineStream) publish(ctx context.Context, msg mq.Message) (*mq.Confirmation, error) {
-	// Order holds only between messages of which one was confirmed before the next was sent.
-	if earlier, pending := s.latest.Load(msg.Key); pending && earlier.(*mq.Confirmation).Wait(ctx) != nil {
-		return nil, cmp.Or(ctx.Err(), errors.New("an earlier line with its key failed"))
+	if err := ctx.Err(); err != nil {
+		return nil, err
 	}
-	confirmation := s.client.PublishAsync(ctx, s.topic, msg)
+	// A refusal breaks the chain for the earlier lines that are still queued, too. So
+	// a bad line stays off it, and Ctrl-C does not cut short a line's wait for room.
+	publishing := ctx
+	if msg.Key != "" {
+		if msg.ID = mq.NewID(); s.acceptable(&msg) {
+			publishing = origin.With(s.patient, origin.Origin{ID: msg.ID, Generated: true, Chain: s.chainOf(msg.Key)})
+		}
+	}
+	confirmation := s.client.PublishAsync(publishing, s.topic, msg)
 	select {
 	case <-confirmation.Done(): // a bad message fails at once, so no later line gets out
 		if err := confirmation.Wait(ctx); err != nil && !inDoubt(err) {
@@ -128,10 +148,34 @@ func (s *lineStream) publish(ctx context.Context, msg mq.Message) (*mq.Confirmat
 		}
 	default:
 	}
-	if msg.Key != "" {
-		s.latest.Store(msg.Key, confirmation)
-	}
 	return confirmation, nil
+}
+
+func (s *lineStream) acceptable(msg *mq.Message) bool {
+	stored := driver.Message{ID: msg.ID, Key: msg.Key, Tag: msg.Tag, Headers: msg.Headers, Body: msg.Body}
+	return msg.Validate(s.topic) == nil && stored.Size() <= s.client.Capabilities().MaxMessageSize
+}
+
+// chainOf counts one more line of a key.
+func (s *lineStream) chainOf(key string) *origin.Chain {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.keys[key] == nil {
+		s.keys[key] = new(keyLines)
+	}
+	s.keys[key].unconfirmed++
+	return &s.keys[key].chain
+}
+
+// noteConfirmed forgets a key with its last line, so that memory stays bounded.
+func (s *lineStream) noteConfirmed(key string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if lines := s.keys[key]; lines != nil {
+		if lines.unconfirmed--; lines.unconfirmed == 0 {
+			delete(s.keys, key)
+		}
+	}
 }
 
 // inDoubt reports whether a failed message may have reached some or all groups.
@@ -146,7 +190,7 @@ func (s *lineStream) collect(ctx context.Context, stop func()) (report linesRepo
 		outcome := &report.confirmed
 		if err := line.confirmation.Wait(ctx); err == nil {
 			report.Published = s.published.Add(1)
-			s.latest.CompareAndDelete(line.key, line.confirmation)
+			s.noteConfirmed(line.key)
 		} else {
 			stop()
 			if outcome = &report.Failed; inDoubt(err) {

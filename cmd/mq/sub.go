@@ -3,9 +3,10 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
+	"io"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -20,11 +21,11 @@ import (
 const watchLabel = "mq-cli"
 
 type subFlags struct {
-	count          int
-	idle           time.Duration
-	tags           []string
-	long, raw      bool
-	ordered, force bool
+	count     int
+	idle      time.Duration
+	tags      []string
+	long, raw bool
+	ordered   bool
 }
 
 func (a *app) subCommand() *cobra.Command {
@@ -35,11 +36,13 @@ func (a *app) subCommand() *cobra.Command {
 		Long: `Print messages, one body a line, with control characters spelt out.
 
 Without GROUP it watches: it sees copies of what is published while it runs, takes
-nothing from any group, and leaves nothing behind.
+nothing from any group, and leaves nothing behind. Where that cannot be had, as on
+an NSQ topic with no group, it refuses.
 
-With GROUP it consumes as a member of that group, which it creates if need be. A
-message is finished only once it has been written out; the rest go back to the
-group at no cost in attempts.`,
+With GROUP it consumes as a member of that group, which it creates if need be. It
+keeps order if the group does, and never decides that for a new one. A message is
+finished only once it has been written out; the rest go back to the group at no
+cost in attempts.`,
 		Example: `  mq sub orders
   mq sub orders billing --count 10 --json
   mq sub reports archive --count 1 --raw > report.pdf`,
@@ -50,9 +53,8 @@ group at no cost in attempts.`,
 	flags.DurationVar(&f.idle, "idle", 0, "stop when no message has come for this long, such as 5s")
 	flags.BoolVarP(&f.long, "long", "l", false, "print the ID, key, tag and headers above each body")
 	flags.BoolVar(&f.raw, "raw", false, "write the bodies' bytes with nothing changed or added (not to a terminal)")
-	flags.BoolVar(&f.ordered, "ordered", false, "join, or create, an ordered group")
+	flags.BoolVar(&f.ordered, "ordered", false, "consume in order even if no application has made the group an ordered one yet")
 	flags.StringArrayVar(&f.tags, "tag", nil, "watch only messages with this `TAG` (repeatable)")
-	flags.BoolVar(&f.force, "force", false, "watch an NSQ topic even if that may discard what waits for its first group")
 
 	cmd.RunE = a.action(func(ctx context.Context, args []string) error {
 		watching := len(args) == 1
@@ -69,16 +71,13 @@ group at no cost in attempts.`,
 			return usageError("--ordered needs a GROUP")
 		case !watching && f.tags != nil:
 			return usageError("--tag is for watching: with a GROUP it would discard that group's other messages")
+		case !watching && f.count == 0 && !seesIntoPipes && asPipe(a.stdout) != nil:
+			return usageError("on this system, messages left in a pipe are lost when its reader exits; redirect to a file, or say with --count how many it will read")
 		}
 		return a.connected(ctx, func(client *mq.Client) error {
 			if !watching {
 				a.stdout = handOver(a.stdout)
 				return a.consume(ctx, client, args[0], args[1], &f, f.options()...)
-			}
-			if !f.force {
-				if err := checkWatchable(ctx, client, args[0]); err != nil {
-					return err
-				}
 			}
 			return a.consume(ctx, client, args[0], watchLabel, &f, append(f.options(), mq.WithBroadcast())...)
 		})
@@ -91,7 +90,7 @@ func (f *subFlags) options() []mq.SubscribeOption {
 	if f.count > 0 {
 		window = min(window, f.count)
 	}
-	opts := []mq.SubscribeOption{mq.WithConcurrency(1), mq.WithMaxAttempts(0)}
+	opts := []mq.SubscribeOption{mq.AsGuest(), mq.WithConcurrency(1), mq.WithMaxAttempts(0)}
 	if f.ordered {
 		// Keys that overtake one another would be replayed on a broker that keeps only a position.
 		opts, window = append(opts, mq.WithOrdering()), 1
@@ -102,22 +101,14 @@ func (f *subFlags) options() []mq.SubscribeOption {
 	return append(opts, mq.WithMaxInFlight(window))
 }
 
-// checkWatchable guards the messages that wait for a topic's first group, since
-// nsqd hands them to the first listener of any kind.
-func checkWatchable(ctx context.Context, client *mq.Client, topic string) error {
-	if client.Capabilities().Broker != "NSQ" {
-		return nil
+// asPipe returns nil unless w is a pipe.
+func asPipe(w io.Writer) *os.File {
+	if file, ok := w.(*os.File); ok {
+		if info, err := file.Stat(); err == nil && info.Mode()&os.ModeNamedPipe != 0 {
+			return file
+		}
 	}
-	groups, err := client.Stats(ctx, topic)
-	switch {
-	case errors.Is(err, mq.ErrUnsupported):
-		return failure(exitUnsupported, "watching an NSQ topic that has no group yet discards its messages, and this URL gives no way to check\n"+
-			"Add nsqd_http=HOST:4151 or lookupd=HOST:4161 to the URL, name a GROUP, or add --force.")
-	case err == nil && len(groups) == 0:
-		return failure(exitUnsupported, "%s has no group yet, so watching would discard the messages that NSQ keeps for its first\n"+
-			"Name a GROUP to consume them, or add --force.", topic)
-	}
-	return err
+	return nil
 }
 
 func (a *app) consume(ctx context.Context, client *mq.Client, topic, group string, f *subFlags, opts ...mq.SubscribeOption) error {
@@ -197,8 +188,9 @@ func (p *printer) startIdling() {
 		if p.stopped || p.printed != before {
 			return
 		}
-		if p.sub.State() == mq.StateReconnecting { // silence then says nothing about the group
-			p.stop(fmt.Errorf("%w: the connection was down when --idle ran out", mq.ErrUnavailable))
+		// Silence then says nothing about the group.
+		if state := p.sub.State(); state == mq.StateReconnecting || state == mq.StateDegraded {
+			p.stop(fmt.Errorf("%w: a connection was down when --idle ran out", mq.ErrUnavailable))
 		} else {
 			p.stop(nil)
 		}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"strings"
 	"syscall"
@@ -23,6 +24,20 @@ func TestSubCountCostsTheRestNothing(t *testing.T) {
 			equal(t, "left", s.stats(), mq.GroupStats{Group: "g", Ready: int64(200 - len(seen))})
 		}
 		equal(t, "distinct", len(seen), 200)
+	}
+}
+
+func TestSubFollowsAGroupsModeAndFixesNone(t *testing.T) {
+	for _, c := range []struct {
+		flags       []string
+		application mq.SubscribeOption
+	}{{nil, mq.WithOrdering()}, {[]string{"--ordered"}, mq.WithConcurrency(1)}} {
+		s := memShell(t).group(numbered(1)...)
+		s.take(1, c.flags...)
+		sub, err := s.client.Subscribe(t.Context(), s.topic, "g", mq.HandlerFunc(func(context.Context, *mq.Delivery) error { return nil }), c.application)
+		must(t, err)
+		must(t, sub.Shutdown(t.Context()))
+		s.group(numbered(1)...).take(1)
 	}
 }
 
