@@ -29,7 +29,7 @@ type settings struct {
 }
 
 func defaultSettings(cfg driver.Config) *settings {
-	cfg.Logger, cfg.Dial = slog.Default(), new(net.Dialer).DialContext
+	cfg.Logger, cfg.Dial, cfg.Traits = slog.Default(), new(net.Dialer).DialContext, stored.Traits
 	return &settings{Config: cfg, publishLimit: publish.Amount{Count: 8192, Bytes: 16 << 20}}
 }
 

@@ -125,3 +125,37 @@ func TestAsyncTimeStartsWithAdmission(t *testing.T) {
 		}
 	})
 }
+
+// One topic's messages get no answer for 10 s at a time, whatever shares their batch.
+func TestStalledTopicHoldsUpNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		client := (&stub{publish: func(_ context.Context, batch []*driver.Outgoing) {
+			var stalled []*driver.Outgoing
+			for _, out := range batch {
+				if out.To.Topic == "sick" {
+					out.Err, stalled = driver.ErrUnconfirmed, append(stalled, out)
+				} else {
+					out.Complete()
+				}
+			}
+			if stalled != nil {
+				time.Sleep(10 * time.Second)
+			}
+		}}).open(t, mq.WithPublishLimit(800, 1<<20))
+
+		ctx, stop := context.WithTimeout(t.Context(), time.Minute)
+		defer stop()
+		go func() {
+			for ctx.Err() == nil {
+				client.PublishAsync(ctx, "sick", mq.Message{}).OnDone(func(error) {})
+			}
+		}()
+		for ctx.Err() == nil {
+			start := time.Now()
+			if _, err := client.PublishBatch(t.Context(), "healthy", make([]mq.Message, 50)); err != nil || time.Since(start) > 100*time.Millisecond {
+				t.Fatalf("got %v after %v", err, time.Since(start))
+			}
+			time.Sleep(100 * time.Millisecond)
+		}
+	})
+}

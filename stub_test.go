@@ -1,11 +1,13 @@
 package mq_test
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
@@ -15,9 +17,10 @@ var quiet = slog.New(slog.DiscardHandler)
 
 // stub is a driver that a test steers by hand, for timings that no broker gives on demand.
 type stub struct {
-	caps    driver.Capabilities
-	publish func(ctx context.Context, batch []*driver.Outgoing)
-	closing func() // runs in a receiver's Close
+	caps       driver.Capabilities
+	publish    func(ctx context.Context, batch []*driver.Outgoing)
+	groupLease time.Duration
+	closing    func() // runs in a receiver's Close
 
 	mu                        sync.Mutex
 	inbox                     driver.Inbox
@@ -95,6 +98,8 @@ type stubReceiver struct{ *stub }
 func (r stubReceiver) Ack(receipts []driver.Receipt)     { r.note(&r.acked, receipts) }
 func (r stubReceiver) Release(receipts []driver.Receipt) { r.note(&r.released, receipts) }
 func (r stubReceiver) Extend(receipts []driver.Receipt)  { r.note(&r.extended, receipts) }
+
+func (r stubReceiver) Lease() time.Duration { return cmp.Or(r.groupLease, r.caps.Lease) }
 
 func (r stubReceiver) Close(context.Context) error {
 	if r.closing != nil {

@@ -39,25 +39,14 @@ func TestWithdrawWaitsForStartedMessagesOnly(t *testing.T) {
 	})
 }
 
-func TestOrderedLogCatchesUpBeforeGivingUpASource(t *testing.T) {
-	for name, tc := range map[string]struct {
-		first string
-		acked []uint64
-	}{
-		"to the last one started":   {"1s", []uint64{1, 2, 3}},
-		"unless a retry is waiting": {"fails", []uint64{3}},
-	} {
-		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				s := &stub{caps: driver.Capabilities{Ordering: true, Log: true}}
-				s.subscribe(t, work, mq.WithOrdering())
-				s.deliver(job("a", tc.first), job("a", "1s"), job("b", "1s"), job("a", "1s"))
-				synctest.Wait()
-				<-s.current().Withdraw(1)
-				s.expect(t, "acknowledged", &s.acked, tc.acked...)
-			})
-		})
-	}
+func TestLeaseOfTheGroupIsRenewedInTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &stub{caps: driver.Capabilities{Lease: time.Hour}, groupLease: 4 * time.Second}
+		s.subscribe(t, work)
+		s.deliver(job("", "10s"))
+		time.Sleep(3 * time.Second)
+		s.expect(t, "extended", &s.extended, 1)
+	})
 }
 
 func TestLeasesAreRenewedAndEndBeforeTheCap(t *testing.T) {

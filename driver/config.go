@@ -47,10 +47,34 @@ type Config struct {
 	// Dial opens a connection within DialTimeout. Every socket of a driver comes
 	// from it, HTTP included.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+	// Traits says what a driver may need to know of a topic. See [Config.TraitsOf].
+	Traits func(topic string) Traits
 	// Logger is the only place where a driver may write.
 	Logger *slog.Logger
 	// OnReconnect, if set, is called when [Config.Reconnect] succeeds.
 	OnReconnect func()
+}
+
+// Traits are how mq uses a topic. A user's topic has none.
+type Traits struct {
+	// Internal says that the topic is mq's own, and no plain client's.
+	Internal bool
+	// OneGroup says that it has exactly one group, so that a message for that group
+	// may go to the topic itself.
+	OneGroup bool
+	// DeadLetters says that its messages must be kept until they are handled, however long.
+	DeadLetters bool
+	// NoGroups says that it never has a group, only [Private] receivers. It need keep
+	// nothing for later, and must not grow while nobody receives.
+	NoGroups bool
+}
+
+// TraitsOf returns the traits of a topic.
+func (c *Config) TraitsOf(topic string) Traits {
+	if c.Traits == nil {
+		return Traits{}
+	}
+	return c.Traits(topic)
 }
 
 // Handshake starts TLS on conn and verifies the server as the host of address,

@@ -1,9 +1,13 @@
 // Package driver is what a broker must supply to stand behind package mq.
 //
 // A driver holds a broker's wire and topology. Validation, batching, resending,
-// retries, dead letters, leases, draining and reconnecting belong to mq, so a
-// driver tries each thing once and says truthfully how it went. Package mqtest
-// checks a driver against every promise that mq makes.
+// retries, dead letters, leases and draining belong to mq, which also repeats a call
+// that fails with a [Retryable] error. A driver may heal its own connections and try
+// a call again, provided that it returns on time, reports any try that may have stored
+// a message, and repeats or reorders no more than mq's own resending would.
+//
+// Package driverkit has what drivers share, and package mqtest checks a driver against
+// every promise that mq makes.
 package driver
 
 import (
@@ -23,7 +27,7 @@ type Driver interface {
 }
 
 // Conn is one client's access to a broker, however many sockets that takes.
-// It outlives outages: a method that finds its socket gone dials again, once.
+// It outlives outages: a method that finds its socket gone dials again.
 // Methods are called concurrently, and each returns when its context ends.
 type Conn interface {
 	// Capabilities describes the broker. mq calls it once, after Open.
@@ -35,9 +39,11 @@ type Conn interface {
 	// Publish stores a batch, creating any topic or group that it addresses,
 	// and sets each message's Err before it returns. A batch may mix addresses
 	// and delays and may repeat an ID. One message's failure must not fail
-	// another. ctx ends only when the client closes, so the driver gives up on
-	// a silent broker by itself. It must neither change the messages nor read
-	// them after it returns.
+	// another, nor hold it up: where part of a batch may be slow, as for another
+	// queue or server, the rest is reported with [Outgoing.Complete]. ctx ends only
+	// when the client closes, so the driver gives up by itself when a message makes
+	// no progress for the write timeout. It must neither change the messages nor
+	// read them after it returns.
 	//
 	// A topic with no group keeps its messages for the first group to come.
 	//
@@ -70,8 +76,9 @@ type Capabilities struct {
 	// after what its own encoding takes.
 	MaxSize int
 
-	// Pipeline is how many Publish calls may be under way at once; 0 means 1.
-	// Messages that arrive while all are busy form the next batch.
+	// Pipeline is how many Publish calls mq keeps under way; 0 means 1. Messages
+	// that arrive while all are busy form the next batch. A call that takes long
+	// stops counting, so there is no bound on those that wait for something sick.
 	Pipeline int
 
 	// Local says that Publish never waits for anything, so mq may call it on
@@ -81,10 +88,17 @@ type Capabilities struct {
 	// Ordering says that Receive supports [Ordered].
 	Ordering bool
 
-	// Log says that the broker keeps one position for each [Source] rather than
-	// a mark on each message. Before an Ordered source is given up, mq then
-	// works through every message that precedes one it has started.
-	Log bool
+	// SharesBySource says that the members of a group divide its sources among
+	// themselves, and that one changes hands only when its running handlers end.
+	SharesBySource bool
+
+	// ReplaysFinished says that a receiver that cannot close in good order may have
+	// its last finished messages delivered again.
+	ReplaysFinished bool
+
+	// StatsLag is how long after its confirm a message may be missing from [Stats].
+	// mq allows 200 ms at least.
+	StatsLag time.Duration
 
 	// NoStats says that this [Inspector] is not set up to count, and will only
 	// return [ErrUnsupported] with the remedy.
@@ -94,7 +108,8 @@ type Capabilities struct {
 	MaxWindow int
 
 	// Lease is how long the broker waits for an answer or an [Extender.Extend]
-	// before it takes a delivery back; 0 when there is nothing to renew.
+	// before it takes a delivery back; 0 when there is nothing to renew. See also
+	// [GroupLeaser].
 	Lease time.Duration
 
 	// MaxHold is how long a delivery may stay unanswered in all; 0 is for ever.
@@ -163,8 +178,9 @@ type Receiver interface {
 	Release(receipts []Receipt)
 
 	// SetWindow bounds the deliveries that are neither acknowledged nor
-	// released; 0 stops intake. A driver with several sources may exceed it by
-	// a small factor, and must let no source starve.
+	// released; 0 stops intake, and leaves a Shared group's messages to the other
+	// members. A driver with several sources may exceed it by a small factor, and
+	// must let no source starve.
 	SetWindow(n int)
 
 	// Close leaves the group. It returns once the broker has taken in every

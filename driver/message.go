@@ -33,7 +33,9 @@ type Message struct {
 	// rounded up to the millisecond, never down. The driver delivers it as near
 	// to then as the broker can, and never behind a message that is due later.
 	// Where the choice is between early and much too late, as past a broker's
-	// longest delay, it delivers early and mq defers the message again.
+	// longest delay, it delivers early and mq defers the message again. It must
+	// first have held it for a second, or until within [Capabilities.DelayMargin] of
+	// DueAt, or the two would pass it back and forth without end.
 	DueAt time.Time
 
 	// Attempts is how many attempts the message has used up.

@@ -11,6 +11,13 @@ type Extender interface {
 	Extend(receipts []Receipt)
 }
 
+// GroupLeaser is an [Extender] whose lease belongs to its group, so that the member
+// that created the group may have set another than this client's.
+type GroupLeaser interface {
+	// Lease replaces [Capabilities.Lease] for this receiver.
+	Lease() time.Duration
+}
+
 // Deferrer is a [Receiver] whose broker can hand a message back with a delay.
 // mq then needs no copy to defer a message that arrived early.
 type Deferrer interface {
@@ -27,7 +34,8 @@ type Reconnector interface {
 }
 
 // EndReporter is a [Receiver] that can tell where its group's backlog ends. A scan
-// then ends there, and need not judge by silence and counts.
+// then ends there. Otherwise it ends when nothing more comes and, on an [Inspector],
+// [Stats.Ready] is 0, which must then leave out all that the scan holds.
 type EndReporter interface {
 	// ReachedEnd reports whether every message that the group had when Receive was
 	// called has been delivered to this receiver, or finished. It may be called
@@ -97,8 +105,8 @@ type Inspector interface {
 
 // Stats are a group's counts, each -1 where the broker does not tell.
 type Stats struct {
-	// Ready messages wait for a member. Every Inspector knows this count; on a
-	// [Capabilities.Log] broker it includes those in flight.
+	// Ready messages wait for a member. Every Inspector knows this count. Where the
+	// broker cannot tell them from those in flight, the receiver is an [EndReporter].
 	Ready int64
 	// InFlight messages are with a member.
 	InFlight int64

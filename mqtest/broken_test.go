@@ -210,7 +210,7 @@ func starvingOnALog() tap.Hooks {
 			intake.Group = audit
 		}
 	})
-	hooks.Capabilities = func(caps *driver.Capabilities) { caps.Log = true }
+	hooks.Capabilities = func(caps *driver.Capabilities) { caps.SharesBySource = true }
 	return hooks
 }
 

@@ -75,8 +75,8 @@ type Limits struct {
 	// NewGroupReplays says that a new group starts at the topic's oldest message.
 	NewGroupReplays bool
 
-	// OneSource says that a topic of a [driver.Capabilities.Log] broker is one
-	// log, so that a second member only stands by.
+	// OneSource says that a topic has one source under
+	// [driver.Capabilities.SharesBySource], so that a second member only stands by.
 	OneSource bool
 
 	// Takeover is how long the broker may keep what a vanished member held, on

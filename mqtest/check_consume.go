@@ -148,7 +148,7 @@ func limitsHoldOverABacklog(t *trial) {
 
 	quick := t.open().consume(topic, billing, nil)
 	share := len(ids) / 2
-	if t.facts.Log { // there, each member has queues, which move only when their handlers end
+	if t.facts.SharesBySource { // there, each member has queues, which move only when their handlers end
 		share = len(ids) / 10
 		close(limp)
 	}

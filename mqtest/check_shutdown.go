@@ -59,7 +59,7 @@ func shutdownHandsBackUnstarted(t *trial) {
 	t.until("the member is draining", func() bool { return g.sub.State() == mq.StateDraining })
 	heir := t.open().consume(g.topic, billing, nil)
 	unstarted := slices.DeleteFunc(ids, func(id string) bool { return id == running })
-	if !t.facts.Log { // there, a queue stays with its member until the handlers end
+	if !t.facts.SharesBySource { // there, a queue stays with its member until the handlers end
 		heir.await(unstarted...)
 	}
 	if len(stopped) > 0 {
@@ -124,7 +124,7 @@ func timedOutShutdownKeepsWhatIsFinished(t *trial) {
 
 	err := next(t, left, "the member to leave")
 	heir := t.open().consume(g.topic, billing, nil)
-	if t.facts.Log && err != nil {
+	if t.facts.ReplaysFinished && err != nil {
 		// The moment that mq allows was too short to copy the unfinished messages out of the way.
 		t.Logf("the log is replayed as after a crash: %v", err)
 		heir.await(stuck...)

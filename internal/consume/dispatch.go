@@ -12,7 +12,6 @@ import (
 // dispatcher is the part of a subscription that gives messages to workers.
 type dispatcher struct {
 	ready   list.List[lease]
-	behind  list.List[lease] // these start even when the subscription starts nothing else
 	keys    map[string]*keyQueue
 	started int // attempts that have no answer yet
 
@@ -68,19 +67,10 @@ func (s *Subscription) advanceKeyLocked(q *keyQueue) {
 }
 
 func (s *Subscription) makeReadyLocked(l *lease) {
-	switch {
-	case l.suspect:
+	if l.suspect {
 		s.awaitTurnLocked(l)
-	case l.behind:
-		s.behind.Push(&l.inQueue, l)
-	default:
+	} else {
 		s.ready.Push(&l.inQueue, l)
-	}
-}
-
-func (s *Subscription) catchUpLocked(l *lease) {
-	if l.behind = true; l.inQueue.Linked() {
-		s.makeReadyLocked(l)
 	}
 }
 
@@ -89,10 +79,7 @@ func (s *Subscription) startableLocked() *lease {
 	switch {
 	case s.turn != nil:
 		return s.turn
-	case s.behind.Len() > 0 && s.started < s.MaxInFlight:
-		return s.behind.Front()
-	case s.quarantineTimer != nil:
-	case s.ready.Len() > 0 && s.started < s.startLimitLocked():
+	case s.quarantineTimer == nil && s.ready.Len() > 0 && s.started < s.startLimitLocked():
 		return s.ready.Front()
 	}
 	return nil
@@ -194,12 +181,6 @@ func (s *Subscription) startLocked(l *lease, msg *driver.Message) *Attempt {
 	if l.keyQueue != nil {
 		l.keyQueue.busy = true
 	}
-	if se := l.session; s.Mode == driver.Ordered && s.broker.Caps.Log {
-		if se.latestStarted == nil {
-			se.latestStarted = map[driver.Source]uint64{}
-		}
-		se.latestStarted[a.source] = max(se.latestStarted[a.source], l.arrival)
-	}
 	if s.Timeout > 0 {
 		a.deadline = time.Now().Add(s.Timeout)
 		a.timer = time.AfterFunc(s.Timeout, a.timeOut)
@@ -212,7 +193,7 @@ func (s *Subscription) startLocked(l *lease, msg *driver.Message) *Attempt {
 // up no handler timeout, and a pause or a shutdown hands them back.
 func (s *Subscription) batchIsDueLocked() bool {
 	first := s.ready.Front()
-	if first == nil || s.turn != nil || s.behind.Len() > 0 || s.ready.Len() >= min(s.BatchSize, s.startLimitLocked()) {
+	if first == nil || s.turn != nil || s.ready.Len() >= min(s.BatchSize, s.startLimitLocked()) {
 		return true
 	}
 	left := s.BatchWait - time.Since(first.received)
@@ -230,7 +211,7 @@ func (s *Subscription) batchIsDueLocked() bool {
 // runBatchLocked starts a batch and sees it through. It releases the mutex meanwhile.
 func (s *Subscription) runBatchLocked() {
 	var attempts []*Attempt
-	msgs := make([]driver.Message, 0, min(s.BatchSize, s.ready.Len()+s.behind.Len()))
+	msgs := make([]driver.Message, 0, min(s.BatchSize, s.ready.Len()))
 	for l := s.startableLocked(); l != nil && len(attempts) < s.BatchSize; l = s.startableLocked() {
 		alone := l.hasTurn || l.Attempts > 0 && s.isLast(l.Attempts+1)
 		if alone && len(attempts) > 0 {

@@ -108,27 +108,10 @@ func (s *Subscription) handBackLocked(l *lease) {
 }
 
 // windDownLocked hands back the unstarted messages of the sources that are leaving.
-//
-// Where the broker keeps only a position, handing back a message replays all that
-// follow it. An ordered group cannot get round that with a copy, so it still runs
-// those that precede one it has started, unless a retry holds them up.
 func (se *session) windDownLocked() {
 	s := se.sub
-	catchUp := s.Mode == driver.Ordered && s.broker.Caps.Log
-	stuck := map[driver.Source]bool{}
 	for _, l := range slices.Collect(se.leases.All()) {
-		source := l.Receipt.Source
-		if !l.inSession.Linked() || !l.unstarted() || !se.leavingLocked(source) {
-			continue
-		}
-		behind := catchUp && !stuck[source] && l.arrival < se.latestStarted[source]
-		switch {
-		case behind && l.hold == nil && (l.keyQueue == nil || l.keyQueue.leases.Front().Receipt.Source == source):
-			s.catchUpLocked(l)
-		case behind && l.hold != nil && !l.tried && !l.suspect && l.copyFailures == 0 && l.Unreadable == nil:
-			s.copyBackLocked(l) // it is merely early, and order does not cover delayed messages
-		default:
-			stuck[source] = true
+		if l.inSession.Linked() && l.unstarted() && se.leavingLocked(l.Receipt.Source) {
 			s.handBackLocked(l)
 		}
 	}

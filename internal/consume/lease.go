@@ -23,10 +23,8 @@ type lease struct {
 
 	session                   *session
 	received                  time.Time
-	arrival                   uint64
 	inSession, inQueue, inKey list.Node[lease]
 	keyQueue                  *keyQueue
-	behind                    bool // it must run although its source is leaving
 	tried                     bool // it has had an attempt here
 	bodyDropped               bool
 	waited                    bool   // it has been held
@@ -113,7 +111,7 @@ func (s *Subscription) holdUntilLocked(l *lease, until time.Time, aside bool, th
 		})
 	}
 	if l.session.leavingLocked(l.Receipt.Source) {
-		l.session.windDownLocked()
+		s.handBackLocked(l)
 	}
 }
 

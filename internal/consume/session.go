@@ -24,19 +24,17 @@ type session struct {
 
 	// The rest is guarded by the subscription's mutex.
 	answers
-	deferrer      driver.Deferrer
-	reconnector   driver.Reconnector
-	rewinder      driver.Rewinder
-	connected     bool
-	leases        list.List[lease]
-	arrivals      uint64
-	latestStarted map[driver.Source]uint64 // the latest arrival that has started, where that matters
-	withdrawals   map[driver.Source]chan struct{}
-	closing       bool
-	renewBy       time.Time // when an ordered session that needs new leases stops waiting for handlers
-	degraded      error
-	failure       error
-	over          bool // the last answers have been flushed
+	deferrer    driver.Deferrer
+	reconnector driver.Reconnector
+	rewinder    driver.Rewinder
+	connected   bool
+	leases      list.List[lease]
+	withdrawals map[driver.Source]chan struct{}
+	closing     bool
+	renewBy     time.Time // when an ordered session that needs new leases stops waiting for handlers
+	degraded    error
+	failure     error
+	over        bool // the last answers have been flushed
 }
 
 // answers wait for the next flush.
@@ -65,8 +63,6 @@ func (se *session) Deliver(batch []driver.Delivery) {
 		return // closing the receiver hands them back
 	}
 	for _, l := range leases {
-		se.arrivals++
-		l.arrival = se.arrivals
 		se.leases.Push(&l.inSession, l)
 		s.admitLocked(l, now)
 	}
@@ -100,7 +96,6 @@ func (se *session) Lost(source driver.Source) {
 	se.sub.mu.Lock()
 	defer se.sub.mu.Unlock()
 	se.loseLocked(func(l *lease) bool { return l.Receipt.Source == source })
-	delete(se.latestStarted, source)
 	se.renewBy = time.Time{}
 }
 
@@ -219,7 +214,6 @@ func (se *session) flush() (over bool, failure error) {
 		if over || !se.busyLocked(func(other driver.Source) bool { return other == source }) {
 			withdrawn = append(withdrawn, settled)
 			delete(se.withdrawals, source)
-			delete(se.latestStarted, source)
 			se.renewBy = time.Time{}
 		}
 	}

@@ -101,6 +101,11 @@ func (s *Subscription) connect(ctx context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	se.receiver, se.connected = receiver, true
+	if group, ok := receiver.(driver.GroupLeaser); ok {
+		caps := s.broker.Caps
+		caps.Lease = group.Lease()
+		s.limits = limitsOf(caps, s.Timeout)
+	}
 	se.deferrer, _ = receiver.(driver.Deferrer)
 	se.rewinder, _ = receiver.(driver.Rewinder)
 	se.reconnector, _ = receiver.(driver.Reconnector)

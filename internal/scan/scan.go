@@ -113,7 +113,7 @@ func (sc *Scan) checkSilence(ctx context.Context, members []*consume.Subscriptio
 	switch {
 	case err != nil && !complete:
 		return true, fmt.Errorf("the broker stopped answering, so messages may have been missed: %w", err)
-	case err != nil, left.Ready <= 0, sc.Caps.Log: // a log counts what the scan has kept, too
+	case err != nil, left.Ready <= 0:
 		return true, nil
 	case silence >= wait.CallTimeout:
 		return true, fmt.Errorf("%w: the broker has not handed over %d ready messages in %v; in an ordered group, stop the other members first",
@@ -137,14 +137,7 @@ func (sc *Scan) checkEnd(ctx context.Context, reporter driver.EndReporter, silen
 	return over, nil
 }
 
-// lag is how far a broker's counts may trail what it has confirmed. A log's come
-// from an index that is built afterwards, and a busy broker is slow to build it.
-func (sc *Scan) lag() time.Duration {
-	if sc.Caps.Log {
-		return 3 * time.Second
-	}
-	return 200 * time.Millisecond
-}
+func (sc *Scan) lag() time.Duration { return max(sc.Caps.StatsLag, 200*time.Millisecond) }
 
 // depth returns how many messages wait, or -1 if the broker does not say. A scan
 // that follows waits for the first, since joining would create a mistyped group.

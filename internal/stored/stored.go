@@ -56,9 +56,19 @@ const (
 	ReservedSize = 2 << 10
 	maxErrorText = 1 << 10
 
-	deadKind  = "dead"
+	deadKind, halvesKind, noticesKind, repliesKind = "dead", "tx", "txnotes", "reply"
+
 	deadGroup = "readers"
 )
+
+// Traits is [driver.Config.Traits].
+func Traits(topic string) driver.Traits {
+	kind := driver.KindOf(topic)
+	return driver.Traits{
+		Internal: kind != "", DeadLetters: kind == deadKind,
+		OneGroup: kind == deadKind || kind == halvesKind, NoGroups: kind == noticesKind || kind == repliesKind,
+	}
+}
 
 // IsDeadLetterTopic reports whether topic holds some group's dead letters.
 func IsDeadLetterTopic(topic string) bool { return driver.KindOf(topic) == deadKind }
@@ -73,18 +83,18 @@ func DeadLetters(queue driver.Address) driver.Address {
 
 // Halves is where a producer group's undecided messages are.
 func Halves(group string) driver.Address {
-	return driver.Address{Topic: driver.Derive("tx", group), Group: "producers"}
+	return driver.Address{Topic: driver.Derive(halvesKind, group), Group: "producers"}
 }
 
 // Notices is where a producer group's members broadcast to one another.
 func Notices(group string) driver.Address {
-	return driver.Address{Topic: driver.Derive("txnotes", group), Group: "producers"}
+	return driver.Address{Topic: driver.Derive(noticesKind, group), Group: "producers"}
 }
 
 // Replies is where all the replies of a topic go. A topic for each client would be
 // left behind by every process that dies.
 func Replies(topic string) driver.Address {
-	return driver.Address{Topic: driver.Derive("reply", topic), Group: "requesters"}
+	return driver.Address{Topic: driver.Derive(repliesKind, topic), Group: "requesters"}
 }
 
 // CheckTopic reports whether a user may read topic.
