@@ -67,5 +67,11 @@ func TestFenceFormat(t *testing.T) {
 		const forOrders = "sql-1800000000000-00000001e52ffdee0123456789abcdef"
 		r.exec(`INSERT INTO mq_fences VALUES (CAST('` + forOrders + `' AS BLOB), 1800000000000, 'commit')`)
 		r.wantState(mq.Message{ID: forOrders}, mq.TxCommit)
+
+		const token = "sql-01800000000000-00000001e52ffdee0123456789abcdef"
+		r.exec(`INSERT INTO mq_fences VALUES (CAST('` + token + `' AS BLOB), 1800000000000, 'commit')`)
+		if state, err := r.store.Check(r.Context(), &mq.Prepared{Message: mq.Message{ID: "order-1"}, Topic: "orders", Token: token}); state != mq.TxCommit {
+			r.Errorf("Check = %v, %v", state, err)
+		}
 	})
 }

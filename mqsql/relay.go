@@ -82,6 +82,7 @@ type term struct {
 	rejecting  map[string]time.Time // those with a full queue, and when one retry may go
 
 	lookingPast, retrying throttle
+	orphansSought         time.Time
 	unreplicatedRounds    int
 }
 

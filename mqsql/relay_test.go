@@ -179,8 +179,9 @@ func TestRowsMayBeEditedByHand(t *testing.T) {
 		r.enqueue("orders", mq.Message{Key: "k"}, mq.Message{ID: "next", Key: "k"}, mq.Message{})
 		r.exec("UPDATE @.mq_outbox SET headers = 'not JSON' WHERE seq <> 2")
 		p := &recorder{}
-		r.relay(r.store, p)
+		r.relay(r.open(mqsql.WithRelayLease(time.Second)), p)
 		r.eventually("all are held", func() bool { return r.count("mq_outbox WHERE hold > 0") == 3 })
+		r.exec("UPDATE @.mq_holds SET retry_at = retry_at + 86400000")
 		r.exec("DELETE FROM @.mq_outbox WHERE seq <> 2")
 		r.awaitOutbox(0)
 		r.wantIDs(p, "k", "next")

@@ -11,13 +11,18 @@ import (
 	"github.com/mq/mq"
 )
 
+const isDue = "h.retry_at <= {now}"
+
 // applyHolds stops the lanes of b that are held, and adds the retries that are due.
 func (t *term) applyHolds(ctx context.Context, b batch) error {
 	var untilRetry sql.NullInt64
 	if err := t.queryRow(ctx, "SELECT MIN(retry_at) - {now} FROM {holds}").Scan(&untilRetry); err != nil || !untilRetry.Valid {
 		return err
 	}
-	if err := t.stopHeldLanes(ctx, b); err != nil || untilRetry.Int64 > 0 {
+	if err := t.stopHeldLanes(ctx, b); err != nil {
+		return err
+	}
+	if err := t.addOrphans(ctx, b); err != nil || untilRetry.Int64 > 0 {
 		return err
 	}
 
@@ -28,14 +33,14 @@ func (t *term) applyHolds(ctx context.Context, b batch) error {
 		}
 	}
 	if len(closed) == 0 {
-		return t.addRetries(ctx, b, maxBatchRows, "")
+		return t.addRetries(ctx, b, maxBatchRows, isDue)
 	}
 	return t.retrying.run(func() error {
 		if err := t.addProbes(ctx, b); err != nil {
 			return err
 		}
 		condition, args := ofTopics(closed)
-		return t.addRetries(ctx, b, maxBatchRows, " AND NOT "+condition, args...)
+		return t.addRetries(ctx, b, maxBatchRows, isDue+" AND NOT "+condition, args...)
 	})
 }
 
@@ -66,6 +71,16 @@ func ofTopics(topics []string) (condition string, args []any) {
 	return "EXISTS (SELECT 1 FROM {outbox} WHERE {outbox}.seq = h.seq AND " + condition + ")", args
 }
 
+// addOrphans looks, now and then, for holds whose failed row has been deleted by hand.
+// Their keys need not sit out its wait.
+func (t *term) addOrphans(ctx context.Context, b batch) error {
+	if time.Since(t.orphansSought) < t.lease {
+		return nil
+	}
+	t.orphansSought = time.Now()
+	return t.addRetries(ctx, b, maxBatchRows, "NOT EXISTS (SELECT 1 FROM {outbox} o WHERE o.seq = h.seq)")
+}
+
 // addProbes retries one message of each rejecting topic whose time has come. Every
 // retry is a duplicate for the groups that have room, so the others wait for a confirm.
 func (t *term) addProbes(ctx context.Context, b batch) error {
@@ -75,14 +90,14 @@ func (t *term) addProbes(ctx context.Context, b batch) error {
 		}
 		t.rejecting[topic] = time.Now().Add(rejectedWait)
 		condition, args := ofTopics([]string{topic})
-		if err := t.addRetries(ctx, b, 1, " AND "+condition, args...); err != nil {
+		if err := t.addRetries(ctx, b, 1, isDue+" AND "+condition, args...); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// addRetries adds up to limit lanes whose holds are due, and meet a further condition.
+// addRetries adds up to limit lanes whose holds meet a condition.
 func (t *term) addRetries(ctx context.Context, b batch, limit int, condition string, args ...any) error {
 	const ofFirstRow = " FROM {outbox} o WHERE o.hold = h.id ORDER BY o.seq LIMIT 1"
 	room := int64(maxBatchBytes)
@@ -100,7 +115,7 @@ func (t *term) addRetries(ctx context.Context, b batch, limit int, condition str
 		}
 		return nil
 	}, "SELECT h.lane, h.id, h.attempts, (SELECT o.seq"+ofFirstRow+"), (SELECT LENGTH(o.headers) + LENGTH(o.body)"+ofFirstRow+")"+
-		" FROM {holds} h WHERE h.retry_at <= {now}"+condition+" ORDER BY h.retry_at LIMIT ?", append(args, limit+len(t.inFlight.lanes))...)
+		" FROM {holds} h WHERE "+condition+" ORDER BY h.retry_at LIMIT ?", append(args, limit+len(t.inFlight.lanes))...)
 }
 
 // recallRejections finds the topics that were rejecting when the last relay stopped.

@@ -177,9 +177,9 @@ func (r *rig) relay(store *mqsql.Store, producer mq.Producer) (stop func()) {
 	return stop
 }
 
-func (r *rig) client(url string) *mq.Client {
+func (r *rig) client(url string, opts ...mq.Option) *mq.Client {
 	r.Helper()
-	client, err := mq.Open(r.Context(), url, mq.WithLogger(slog.New(slog.DiscardHandler)))
+	client, err := mq.Open(r.Context(), url, append(opts, mq.WithLogger(slog.New(slog.DiscardHandler)))...)
 	r.must(err)
 	r.Cleanup(func() { r.must(client.Close()) })
 	return client

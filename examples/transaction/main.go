@@ -82,7 +82,7 @@ type checkout struct {
 	client       *mq.Client
 	topic, group string
 
-	// outcomes stands for the database: the result of the local work, by message ID.
+	// outcomes stands for the database: the result of the local work, by the token of its transaction.
 	outcomes sync.Map
 }
 
@@ -98,9 +98,9 @@ func (c *checkout) takeOrders(ctx context.Context) error {
 	}
 
 	// Send is the usual way: phases 1 to 3 in one call.
-	_, err = producer.Send(ctx, c.topic, mq.Message{Key: "order-1"}, func(_ context.Context, id string) error {
+	_, err = producer.Send(ctx, c.topic, mq.Message{Key: "order-1"}, func(ctx context.Context, _ string) error {
 		c.log.Print("order-1: 1. prepared; 2. saved locally; 3. committing")
-		c.outcomes.Store(id, mq.TxCommit)
+		c.outcomes.Store(mq.TxToken(ctx), mq.TxCommit)
 		return nil
 	})
 	if err != nil {
@@ -112,7 +112,7 @@ func (c *checkout) takeOrders(ctx context.Context) error {
 		return err
 	}
 	c.log.Print("order-2: 1. prepared; 2. out of stock; 3. rolling back")
-	c.outcomes.Store(tx.ID(), mq.TxRollback)
+	c.outcomes.Store(mq.TxTokenOf(tx), mq.TxRollback)
 	if err := tx.Rollback(ctx, "out of stock"); err != nil {
 		return err
 	}
@@ -121,14 +121,14 @@ func (c *checkout) takeOrders(ctx context.Context) error {
 		return err
 	}
 	c.log.Print("order-3: 1. prepared; 2. saved locally; the producer stops before phase 3")
-	c.outcomes.Store(tx.ID(), mq.TxCommit)
+	c.outcomes.Store(mq.TxTokenOf(tx), mq.TxCommit)
 	return producer.Shutdown(ctx)
 }
 
 // check is phase 4. Finding no record does not prove a rollback, since the local
 // work may be about to commit; package mqsql has a checker that settles that case.
 func (c *checkout) check(_ context.Context, p *mq.Prepared) (mq.TxState, error) {
-	record, _ := c.outcomes.Load(p.ID)
+	record, _ := c.outcomes.Load(p.Token)
 	outcome, found := record.(mq.TxState)
 	if !found {
 		return mq.TxUnknown, nil
