@@ -40,8 +40,18 @@ type Batch struct {
 
 // Member describes a subscription.
 type Member struct {
-	Topic, Group              string
-	Ordered, Rejecting, Inbox bool
+	Topic, Group                         string
+	Ordered, Broadcast, Rejecting, Inbox bool
+}
+
+func (m Member) options() []mq.SubscribeOption {
+	switch {
+	case m.Ordered:
+		return []mq.SubscribeOption{mq.WithOrdering()}
+	case m.Broadcast:
+		return []mq.SubscribeOption{mq.WithBroadcast()}
+	}
+	return nil
 }
 
 // Event is one call of a handler or of the checker.
@@ -120,15 +130,11 @@ func (p *Peer) Publish(b Batch, _ *None) error {
 
 // Subscribe joins a group.
 func (p *Peer) Subscribe(m Member, _ *None) error {
-	var opts []mq.SubscribeOption
-	if m.Ordered {
-		opts = append(opts, mq.WithOrdering())
-	}
 	var handler mq.Handler = mq.HandlerFunc(func(_ context.Context, d *mq.Delivery) error { return p.handle(m, d) })
 	if m.Inbox {
 		handler = p.throughInbox(handler)
 	}
-	sub, err := p.client.Subscribe(p.ctx, m.Topic, m.Group, handler, opts...)
+	sub, err := p.client.Subscribe(p.ctx, m.Topic, m.Group, handler, m.options()...)
 	if err == nil {
 		p.members = append(p.members, sub)
 	}
@@ -214,4 +220,26 @@ func (p *Peer) Events(_ None, events *[]Event) error {
 	defer p.mu.Unlock()
 	*events, p.events = p.events, nil
 	return nil
+}
+
+// Account is what a user will do: publish to topics, and join groups.
+type Account struct {
+	User, ProducerGroup string
+	Topics              []string
+	Members             []Member
+}
+
+// Provision creates what an account needs, and returns the plan.
+func (p *Peer) Provision(a Account, plan *[]mq.Resource) (err error) {
+	needs := mq.Needs{User: a.User, Publish: a.Topics, ProducerGroups: []string{a.ProducerGroup}}
+	for _, m := range a.Members {
+		needs.Subscribe = append(needs.Subscribe, mq.SubscriptionNeeds{Topic: m.Topic, Group: m.Group, Options: m.options()})
+	}
+	if *plan, err = p.client.Plan(p.ctx, needs); err != nil {
+		return err
+	}
+	if p.client.Capabilities().Broker == "RabbitMQ" {
+		needs.User = "" // AMQP cannot grant; the plan has the command
+	}
+	return p.client.Provision(p.ctx, needs)
 }
