@@ -20,7 +20,8 @@ const (
 // a million messages and 100 faults, and in proportion to whichever a run has more of.
 func duplicateLimit(messages, faults int) int {
 	const perFullRun = 5062
-	return max(perFullRun*messages/1_000_000, perFullRun*faults/100)
+	const least = 1024 // one fault can repeat all that the consumers have in flight
+	return max(least, perFullRun*messages/1_000_000, perFullRun*faults/100)
 }
 
 // judge prints the run's figures, and returns all that is wrong with them.

@@ -17,7 +17,7 @@ type ledger struct {
 	mu                      sync.Mutex
 	entries                 []entry
 	faults                  faults
-	confirmed               int
+	confirmed, repeats      int
 	hangs                   int // times that the hung message's handler began
 	lastConfirm, lastFinish int64
 }
@@ -53,6 +53,7 @@ func (l *ledger) record(event string, number int, at int64) {
 	case eventFinished:
 		e.finishes, l.lastFinish = append(e.finishes, at), max(l.lastFinish, at)
 		slices.Sort(e.finishes)
+		l.repeats += count(len(e.finishes) > 1)
 	case eventKeyed:
 		e.key = int32(at)
 	case eventHanging:
@@ -78,6 +79,12 @@ func (l *ledger) confirmedSoFar() int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.confirmed
+}
+
+func (l *ledger) repeatsSoFar() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.repeats
 }
 
 // quietFor returns how long nothing has been confirmed or finished, and how long

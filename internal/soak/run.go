@@ -155,7 +155,7 @@ func (r *run) strikeAll(ctx context.Context, schedule []faultKind) error {
 		if done == r.faults/2 {
 			r.halfwayPeak = r.peakMemory()
 		}
-		r.logger.Info("soak: FAULT begins", "number", done, "kind", kind.name, "confirmed", r.ledger.confirmedSoFar())
+		r.logger.Info("soak: FAULT begins", "number", done, "kind", kind.name, "confirmed", r.ledger.confirmedSoFar(), "repeats", r.ledger.repeatsSoFar())
 		if err := cmp.Or(kind.strike(r, ctx), ctx.Err()); err != nil {
 			return fmt.Errorf("fault %d, %s: %w", done, kind.name, err)
 		}
