@@ -14,6 +14,8 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/mem"
 	"github.com/mq/mq/mqotel"
 )
 
@@ -172,5 +174,37 @@ func TestSeriesAreBounded(t *testing.T) {
 	}
 	if series, rest := len(r.points(sent)), r.total(sent, "messaging.destination.name=_OTHER").count; series != 502 || rest != 201 {
 		t.Errorf("%d series, with %v messages under _OTHER", series, rest)
+	}
+}
+
+// inboxes passes on the Inbox of each receiver that a driver makes.
+type inboxes struct {
+	driver.Driver
+	driver.Conn
+	made chan driver.Inbox
+}
+
+func (d inboxes) Open(ctx context.Context, cfg driver.Config) (_ driver.Conn, err error) {
+	d.Conn, err = d.Driver.Open(ctx, cfg)
+	return d, err
+}
+
+func (d inboxes) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
+	d.made <- inbox
+	return d.Conn.Receive(ctx, intake, inbox)
+}
+
+func TestDegradedSubscriptionsAreCounted(t *testing.T) {
+	d, scheme := inboxes{Driver: mem.Driver, made: make(chan driver.Inbox, 1)}, "m"+mq.NewID()
+	driver.Register(scheme, d)
+	r := newRig(t, scheme+"://"+mq.NewID())
+	r.subscribe("orders", func(context.Context, *mq.Delivery) error { return nil })
+	inbox := <-d.made
+	for _, step := range []struct {
+		cause error
+		want  float64
+	}{{errors.New("b1 is down"), 1}, {errors.New("b2 is too"), 1}, {nil, 0}} {
+		inbox.Degraded(step.cause)
+		eventually(t, "the count", func() bool { return r.total("mq.degraded", "messaging.destination.name=orders").count == step.want })
 	}
 }

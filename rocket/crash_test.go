@@ -325,3 +325,41 @@ func TestAHalfWrittenCheckpointLeavesOneWhole(t *testing.T) {
 	o.storeOffset(1)
 	expect("without the offset", first)
 }
+
+// Each queue has a handler that hangs, so the one that is to move has too.
+func TestAQueueFlowsWhileItsHandOverWaitsForAHandler(t *testing.T) {
+	t.Parallel()
+	for name, opts := range map[string][]mq.SubscribeOption{"shared": nil, "ordered": {mq.WithOrdering()}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c, topic := open(t, testbroker.URL(t, testbroker.Rocket)+"?queues=2"), unique("hung")
+			answer, finish := gate(t, "hangs")
+			opts = append(opts, mq.WithConcurrency(8))
+			first := subscribe(t, c, topic, "g", answer, opts...)
+			publish(t, c, topic, mq.Message{Key: "stuck-0", Body: []byte("hangs")}, mq.Message{Key: "stuck-1", Body: []byte("hangs")})
+			eventually(t, "both hang", func() bool { return len(first.of("hangs")) == 2 })
+
+			second, round := subscribe(t, c, topic, "g", nil, opts...), 0
+			exchange := func() {
+				round++
+				msgs := numbered(fmt.Sprint(round, "-"), 10)
+				for i := range msgs {
+					msgs[i].Key = fmt.Sprint(i)
+				}
+				publish(t, c, topic, msgs...)
+				eventually(t, "the others arrive", func() bool { return first.distinct()+second.distinct() == 1+10*round })
+			}
+			for began := time.Now(); time.Since(began) < 3*drainPatience; time.Sleep(100 * time.Millisecond) {
+				exchange()
+			}
+			finish()
+			eventually(t, "the second member has its share", func() bool {
+				exchange()
+				return second.distinct() > 0
+			})
+			if n := len(first.of("hangs")) + len(second.of("hangs")); n != 2 {
+				t.Errorf("the two that hung were handled %d times", n)
+			}
+		})
+	}
+}

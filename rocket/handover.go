@@ -29,7 +29,7 @@ func (m *member) tend(ctx context.Context) (busy bool, err error) {
 	for _, q := range m.queues {
 		// An idle receiver is about to release what it has not started. Withdrawing
 		// would keep those messages from the others until its handlers end.
-		leaves := q.unwanted || q.rewinding
+		leaves := q.rewinding || q.queueID == m.vacated || q.drained(now)
 		if !r.idleSince.IsZero() {
 			leaves = q.lent == 0
 		}

@@ -73,6 +73,7 @@ type queue struct {
 	// unwanted says that the queue is another member's now, and rewinding that it
 	// is to be served afresh. settled is set once it has been withdrawn.
 	unwanted, rewinding bool
+	drain               drain
 	settled             <-chan struct{}
 	stopped             bool
 }
@@ -372,7 +373,7 @@ func (q *queue) add(deliveries []driver.Delivery) {
 		d.Receipt.Source = q.source
 		q.waitingBytes += len(d.Body)
 	}
-	if len(q.waiting) == 0 {
+	if len(q.waiting) == 0 && !q.drain.paused {
 		q.member.receiver.ready = append(q.member.receiver.ready, q)
 	}
 	if cap(q.waiting)-len(q.waiting) < len(deliveries) { // lending has eaten into it from the front

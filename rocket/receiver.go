@@ -31,6 +31,7 @@ type receiver struct {
 	mu              sync.Mutex
 	window          int
 	lent            int
+	answers         int64     // how many deliveries have been acknowledged or released
 	idleSince       time.Time // when a shared receiver's window closed
 	lastSource      driver.Source
 	sources         map[driver.Source]*queue
@@ -120,6 +121,7 @@ func (r *receiver) Release(receipts []driver.Receipt) {
 func (r *receiver) settle(receipts []driver.Receipt, mark func(q *queue, offset int64)) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.answers += int64(len(receipts))
 	var q *queue
 	for _, receipt := range receipts {
 		if q == nil || q.source != receipt.Source {
