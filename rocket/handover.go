@@ -246,12 +246,6 @@ func (r *receiver) copy(ctx context.Context, copies []envelope, copied []bool) e
 
 // sendCopies sends a page of copies to one queue, and marks those that it stores.
 func (d *destination) sendCopies(ctx context.Context, queue target, copies []envelope, copied []bool) error {
-	send := func(e envelope) error {
-		if _, err := d.sendOne(ctx, queue, e); !errors.Is(err, driver.ErrUnreplicated) {
-			return err
-		}
-		return nil
-	}
 	// A batch has one compression and one timestamp, which ours do not depend on.
 	foreign := func(e envelope) bool {
 		return e.sysFlag != 0 || remoting.Properties(e.properties).Get(propertyMeta) == ""
@@ -261,7 +255,7 @@ func (d *destination) sendCopies(ctx context.Context, queue target, copies []env
 		for _, e := range copies {
 			batch.body = remoting.AppendBatchItem(batch.body, e.properties, e.body)
 		}
-		if err := send(batch); !blamesAMessage(err) {
+		if _, err := d.sendOne(ctx, queue, batch); !blamesAMessage(err) {
 			for i := range copied {
 				copied[i] = err == nil
 			}
@@ -269,7 +263,7 @@ func (d *destination) sendCopies(ctx context.Context, queue target, copies []env
 		}
 	}
 	return each(copies, func(i int, e envelope) error {
-		err := send(e)
+		_, err := d.sendOne(ctx, queue, e)
 		copied[i] = err == nil
 		return err
 	})

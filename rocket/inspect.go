@@ -17,6 +17,9 @@ func (t *topic) visit(ctx context.Context, do func(s *session, queues int) error
 	if r == nil {
 		return err
 	}
+	if len(r.absent) > 0 {
+		return fmt.Errorf("%w: inspecting topic %q: broker %s: %w", driver.ErrUnavailable, t.name, r.absent[0], errAbsent)
+	}
 	for _, share := range r.shares {
 		s, err := share.broker.session(ctx)
 		if err == nil {

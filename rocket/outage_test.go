@@ -65,8 +65,17 @@ func aKilledBrokerShowsAndRepeatsNothing(t *testing.T, cluster *testbroker.Rocke
 	if err := *cause.Load(); err == nil || !strings.Contains(err.Error(), "broker b1") {
 		t.Errorf("the cause is %v, which does not name the broker", err)
 	}
+	// So it does to a client that has never seen that broker.
+	late := open(t, cluster.URL)
+	newcomer := subscribe(t, late, topic, "other", nil)
+	eventually(t, "the loss shows to a newcomer", func() bool { return newcomer.State() == mq.StateDegraded })
+	_, err := late.Stats(t.Context(), topic, "g")
+	wantError(t, err, mq.ErrUnavailable, "b1")
+
 	must(t, cluster.Brokers[1].Start())
-	eventually(t, "the return shows", func() bool { return members[0].State() == mq.StateRunning && *cause.Load() == nil })
+	eventually(t, "the return shows", func() bool {
+		return members[0].State() == mq.StateRunning && newcomer.State() == mq.StateRunning && *cause.Load() == nil
+	})
 
 	exchange("after")
 	if repeated := slices.DeleteFunc(sent, func(m mq.Message) bool { return count(m) == 1 }); len(repeated) > 0 {

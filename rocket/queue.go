@@ -43,6 +43,8 @@ type queue struct {
 	saving
 	last  landmark
 	sends recentSends
+	// onReplica says that it is served from a replica, whose offsets never reach the master.
+	onReplica bool
 	// inherited is what earlier members left of the offsets that are yet to be pulled.
 	inherited []span
 	// After a crash, this many more of the messages before doubtedEnd may have been delivered.
@@ -84,7 +86,7 @@ func (m *member) newQueue(id queueID, from resumption) *queue {
 	r.lastSource++
 	q := &queue{
 		queueID: id, member: m, source: r.lastSource,
-		last: from.last, sends: from.sends, inherited: slices.Clone(from.spans),
+		last: from.last, sends: from.sends, onReplica: m.pulls != nil && m.pulls.replica, inherited: slices.Clone(from.spans),
 		saving: saving{journal: from.journal, stored: from.floor, detailed: len(from.spans) > 0, savedAt: now, watchedAt: now},
 	}
 	if from.interrupted {
@@ -143,7 +145,9 @@ func (q *queue) forget(held bool) {
 	}
 	delete(m.queues, q.queueID)
 	if !m.private() {
-		m.former[q.queueID] = &recollection{checkpoint: q.checkpoint(held), journal: q.journal, stored: q.stored, sends: q.sends}
+		m.former[q.queueID] = &recollection{
+			checkpoint: q.checkpoint(held), journal: q.journal, stored: q.stored, sends: q.sends, onReplica: q.onReplica,
+		}
 	}
 }
 
@@ -206,6 +210,8 @@ func (q *queue) ask(parks, recheck bool) {
 		switch {
 		case err != nil:
 			q.failed(err)
+		case s.replica && got.next < q.next: // it lags behind its master
+			q.rest(laterRecheck)
 		case nothing && parks && time.Since(asked) < pullRest:
 			q.rest(pullRest)
 		default:

@@ -39,6 +39,7 @@ type receiver struct {
 	batch           []driver.Delivery
 	attending       map[*member]bool
 	troubles        map[string]error // by broker
+	absent          []string
 	failed, closing bool
 }
 
@@ -81,17 +82,20 @@ func tagFilter(tags []string) string {
 
 func (r *receiver) brokers(ctx context.Context) []*broker {
 	var brokers []*broker
+	var absent []string
 	for _, t := range r.topics() {
 		route, _ := t.find(ctx)
 		if route == nil {
 			return nil
 		}
+		absent = append(absent, route.absent...)
 		for _, s := range route.shares {
 			if !slices.Contains(brokers, s.broker) {
 				brokers = append(brokers, s.broker)
 			}
 		}
 	}
+	r.reportAbsent(absent)
 	return brokers
 }
 

@@ -38,13 +38,18 @@ type recollection struct {
 	stored  int64
 	sends   recentSends
 	// overshot says that the queue ended before the offset that was pulled.
-	overshot bool
+	overshot  bool
+	onReplica bool
 }
 
 // outranks reports whether nobody has served the queue or reset its offset since.
 func (was *recollection) outranks(j *journal, offset int64) bool {
 	switch {
-	case !was.held, offset > was.floor, j.owner != 0 && !j.kept():
+	case offset > was.floor:
+		return false
+	case was.onReplica:
+		return true
+	case !was.held, j.owner != 0 && !j.kept():
 		return false
 	case j.serial < was.journal.serial: // the broker has forgotten
 		return true
@@ -101,14 +106,15 @@ func (m *member) resume(ctx context.Context, id queueID) (from resumption, err e
 }
 
 // stillHas reports whether a queue is the one that a landmark was taken from. If
-// the broker has deleted that message for its age, it is taken to be.
+// the broker has deleted that message for its age, or is a replica that has yet to get
+// it, it is taken to be.
 func (s *session) stillHas(ctx context.Context, id queueID, group string, last landmark) (bool, error) {
 	if last.after == 0 {
 		return true, nil
 	}
 	got, err := s.read(ctx, id, group, last.after-1, 1)
 	if err != nil || len(got.records) == 0 {
-		return got.end >= last.after, err
+		return got.end >= last.after || s.replica, err
 	}
 	return fingerprint(&got.records[0]) == last.sum, nil
 }

@@ -170,7 +170,7 @@ func (q *queue) findReset(ctx context.Context) (offset int64, reset bool, err er
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	q.watchedAt = time.Now()
-	if !found || q.stored == unsure || offset == q.stored {
+	if !found || q.stored == unsure || q.onReplica || offset == q.stored {
 		return 0, false, err
 	}
 	if q.watchedAt.Before(q.strayUntil) && q.strayFrom < offset && offset <= q.floor() {
