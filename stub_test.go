@@ -1,7 +1,6 @@
 package mq_test
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
 	"slices"
@@ -99,7 +98,7 @@ func (r stubReceiver) Ack(receipts []driver.Receipt)     { r.note(&r.acked, rece
 func (r stubReceiver) Release(receipts []driver.Receipt) { r.note(&r.released, receipts) }
 func (r stubReceiver) Extend(receipts []driver.Receipt)  { r.note(&r.extended, receipts) }
 
-func (r stubReceiver) Lease() time.Duration { return cmp.Or(r.groupLease, r.caps.Lease) }
+func (r stubReceiver) Lease() time.Duration { return r.groupLease }
 
 func (r stubReceiver) Close(context.Context) error {
 	if r.closing != nil {

@@ -14,7 +14,7 @@ type Extender interface {
 // GroupLeaser is an [Extender] whose lease belongs to its group, so that the member
 // that created the group may have set another than this client's.
 type GroupLeaser interface {
-	// Lease replaces [Capabilities.Lease] for this receiver.
+	// Lease replaces [Capabilities.Lease] for this receiver, unless it is 0.
 	Lease() time.Duration
 }
 
@@ -39,7 +39,7 @@ type Reconnector interface {
 type EndReporter interface {
 	// ReachedEnd reports whether every message that the group had when Receive was
 	// called has been delivered to this receiver, or finished. It may be called
-	// beside the Receiver's other methods.
+	// beside the Receiver's other methods. After [ErrUnsupported], mq does without.
 	ReachedEnd(ctx context.Context) (bool, error)
 }
 
@@ -78,6 +78,7 @@ type Transactor interface {
 // and its errors mean the same as [Outgoing.Err].
 type Producers interface {
 	// Prepare stores msg, which has no DueAt, where no consumer sees it.
+	// [ErrUnsupported] says that a half would not be safe, and mq then keeps it.
 	Prepare(ctx context.Context, msg *Outgoing) (Half, error)
 
 	// Close leaves the group, and returns when no call to adopt is running.

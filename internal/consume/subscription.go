@@ -103,7 +103,7 @@ func (s *Subscription) connect(ctx context.Context) error {
 	se.receiver, se.connected = receiver, true
 	if group, ok := receiver.(driver.GroupLeaser); ok {
 		caps := s.broker.Caps
-		caps.Lease = group.Lease()
+		caps.Lease = cmp.Or(group.Lease(), caps.Lease)
 		s.limits = limitsOf(caps, s.Timeout)
 	}
 	se.deferrer, _ = receiver.(driver.Deferrer)

@@ -79,7 +79,7 @@ func newPending() *Pending {
 // waiting while the driver reads the message. Nobody may change the headers.
 func (m *Pending) seal(p *Publisher) {
 	m.publisher, m.id, m.size, m.body = p, m.Out.ID, m.Out.Size(), bufpool.Clone(m.Out.Body)
-	m.Out.Body, m.Out.Completer = m.body.Bytes, m
+	m.Out.Body = m.body.Bytes
 }
 
 // result is the last use of a resolved message that no user has seen. After a

@@ -81,7 +81,7 @@ func (p *Publisher) take(batch []*Pending, wire []*driver.Outgoing) ([]*Pending,
 			return false
 		}
 		m.inQueue.Unlink()
-		m.Out.Err = nil
+		m.Out.Err, m.Out.Completer = nil, m
 		batch, wire = append(batch, m), append(wire, &m.Out)
 		return true
 	}

@@ -77,7 +77,10 @@ func (sc *Scan) Run(ctx context.Context) (int, error) {
 		if err = backoff.Sleep(ctx, 20*time.Millisecond); err == nil && wait.Closed(members[0].Done()) {
 			err = driver.ErrClosed
 		}
-		disconnected = disconnected || slices.ContainsFunc(members, func(m *consume.Subscription) bool { return m.State() == consume.Reconnecting })
+		disconnected = disconnected || slices.ContainsFunc(members, func(m *consume.Subscription) bool {
+			state := m.State()
+			return state == consume.Reconnecting || state == consume.Degraded
+		})
 		if err == nil && sc.stalled(expected) {
 			over, err = sc.checkSilence(ctx, members, expected, disconnected)
 		}
@@ -100,11 +103,12 @@ func (sc *Scan) checkSilence(ctx context.Context, members []*consume.Subscriptio
 	case failed, complete && disconnected:
 		return true, nil
 	case disconnected:
-		return true, fmt.Errorf("%w: the connection was lost on the way, so messages may have been missed", driver.ErrUnavailable)
+		return true, fmt.Errorf("%w: a broker was out of reach on the way, so messages may have been missed", driver.ErrUnavailable)
 	}
 	if reporter, ok := members[0].Receiver().(driver.EndReporter); ok {
-		over, err = sc.checkEnd(ctx, reporter, silence)
-		return over && (err != nil || members[0].Idle()), err
+		if over, err = sc.checkEnd(ctx, reporter, silence); !errors.Is(err, driver.ErrUnsupported) {
+			return over && (err != nil || members[0].Idle()), err
+		}
 	}
 	var left driver.Stats
 	if err = sc.Ping(ctx); err == nil && expected >= 0 { // any one server answers a Ping, but counting takes them all
@@ -257,7 +261,8 @@ func (sc *Scan) handle(a *consume.Attempt, m *driver.Message) consume.Outcome {
 // that is ahead, so the broker's count has the first word.
 func (sc *Scan) isLate(m *driver.Message) bool {
 	beyondCount := sc.expected >= 0 && sc.seen >= sc.expected || sc.expected < 0 && time.Since(sc.started) > wait.CallTimeout
-	return beyondCount && !sc.Follow && stored.ParseTime(m.Headers[stored.DeadAt]).After(sc.started)
+	at, stamped := m.Headers[stored.DeadAt] // one that was salvaged has no time
+	return beyondCount && !sc.Follow && (stored.ParseTime(at).After(sc.started) || !stamped && stored.IsDeadLetterTopic(sc.Queue.Topic))
 }
 
 func (sc *Scan) report(id string) {
@@ -275,7 +280,7 @@ func (sc *Scan) report(id string) {
 type identity [16]byte
 
 func identify(m *driver.Message) identity {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %d %d", m.ID, m.Headers[stored.DeadAt], m.Timestamp.UnixNano(), m.Attempts))
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q %d %d", m.ID, m.Headers[stored.DeadNonce], m.Headers[stored.DeadAt], m.Timestamp.UnixNano(), m.Attempts))
 	return identity(sum[:])
 }
 

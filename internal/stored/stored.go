@@ -25,6 +25,7 @@ const (
 	DeadError    = DeadPrefix + "error"
 	DeadAttempts = DeadPrefix + "attempts"
 	DeadAt       = DeadPrefix + "at"
+	DeadNonce    = DeadPrefix + "nonce" // tells apart dead letters that are otherwise alike
 )
 
 // The headers of a half message.
@@ -113,7 +114,7 @@ func Queue(topic, group string) (driver.Address, error) {
 func DeadLetterOf(m driver.Message, from driver.Address, reason string) *driver.Outgoing {
 	m.Headers = With(m.Headers, map[string]string{
 		DeadTopic: from.Topic, DeadGroup: from.Group, DeadError: reason,
-		DeadAttempts: strconv.Itoa(m.Attempts), DeadAt: FormatTime(time.Now()),
+		DeadAttempts: strconv.Itoa(m.Attempts), DeadAt: FormatTime(time.Now()), DeadNonce: NewID()[:8],
 	})
 	m.Attempts, m.DueAt = 0, time.Time{}
 	return &driver.Outgoing{Message: m, To: DeadLetters(from), Salvage: true}

@@ -32,7 +32,7 @@ func TestStoredDeadLetter(t *testing.T) {
 		got := DeadLetterOf(driver.Message{Attempts: 3}, driver.Address{Topic: "orders", Group: "billing"}, "no card").Headers
 		want := map[string]string{
 			"mq-dead-topic": "orders", "mq-dead-group": "billing", "mq-dead-error": "no card",
-			"mq-dead-attempts": "3", "mq-dead-at": "2000-01-01T00:00:00Z",
+			"mq-dead-attempts": "3", "mq-dead-at": "2000-01-01T00:00:00Z", "mq-dead-nonce": got[DeadNonce],
 		}
 		if !maps.Equal(got, want) {
 			t.Errorf("got %v, want %v", got, want)

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -61,7 +62,21 @@ func (n *Node) Kill() error {
 }
 
 // Pause freezes the server. Its sockets stay open, and nothing reads them.
-func (n *Node) Pause() error { return n.signal(syscall.SIGSTOP, true) }
+func (n *Node) Pause() error {
+	err := n.signal(syscall.SIGSTOP, true)
+	for began := time.Now(); err == nil && n.hasRunningThread() && time.Since(began) < 10*time.Second; {
+		time.Sleep(time.Millisecond) // on a busy machine the signal takes a while
+	}
+	return err
+}
+
+func (n *Node) hasRunningThread() bool {
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", n.PID()))
+	return slices.ContainsFunc(threads, func(path string) bool {
+		status, err := os.ReadFile(path)
+		return err == nil && !strings.Contains(string(status), "State:\tT")
+	})
+}
 
 // Resume undoes [Node.Pause].
 func (n *Node) Resume() error { return n.signal(syscall.SIGCONT, true) }

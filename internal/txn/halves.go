@@ -170,11 +170,13 @@ func (t *Producer) resolve(a *consume.Attempt, key string, half *driver.Message)
 
 // publishOrphan commits a message whose Tx is not in this process.
 func (t *Producer) publishOrphan(ctx context.Context, out *driver.Outgoing) error {
-	if !t.isNative(out) {
+	half, _, err := t.prepareNative(ctx, out) // the topic may take nothing but transactional messages
+	if errors.Is(err, driver.ErrUnsupported) {
 		return t.Publisher.Publish(ctx, out)
 	}
-	// The topic may take nothing but transactional messages.
-	half, _, err := t.prepareNative(ctx, out)
+	if errors.Is(err, driver.ErrUnreplicated) {
+		return fmt.Errorf("%w: %s", driver.ErrUnavailable, err.Error()) // only a half was stored
+	}
 	if err == nil {
 		_, err = publish.Persist(ctx, half.Commit)
 	}

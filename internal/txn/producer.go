@@ -151,8 +151,7 @@ func (t *Producer) store(ctx context.Context, x *Tx) (err error) {
 	t.mu.Unlock()
 
 	half := x.keyed()
-	if t.isNative(&half) {
-		x.half, x.resent, err = t.prepareNative(ctx, &half)
+	if x.half, x.resent, err = t.prepareNative(ctx, &half); !errors.Is(err, driver.ErrUnsupported) || x.resent {
 		x.out = driver.Outgoing{}
 	} else if err = t.vet(ctx, &x.out); err == nil {
 		err = t.Publisher.Publish(ctx, t.halfOf(&half))
@@ -166,12 +165,12 @@ func (t *Producer) store(ctx context.Context, x *Tx) (err error) {
 	return err
 }
 
-// isNative leaves out delayed messages, which RocketMQ's halves lose.
-func (t *Producer) isNative(out *driver.Outgoing) bool {
-	return t.native != nil && out.DueAt.IsZero()
-}
-
+// prepareNative returns ErrUnsupported where mq is to keep the half, as for a delayed
+// message, which RocketMQ's halves lose.
 func (t *Producer) prepareNative(ctx context.Context, out *driver.Outgoing) (half driver.Half, resent bool, err error) {
+	if t.native == nil || !out.DueAt.IsZero() {
+		return nil, false, driver.ErrUnsupported
+	}
 	resent, err = publish.Persist(ctx, func(ctx context.Context) (err error) {
 		half, err = t.native.Prepare(ctx, out)
 		return err

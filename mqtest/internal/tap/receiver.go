@@ -12,13 +12,7 @@ func Receiver(r driver.Receiver, hooks *Hooks) driver.Receiver {
 	wrapped := receiver{r, hooks}
 	deferring, defers := r.(driver.Deferrer)
 	rewinding, rewinds := r.(driver.Rewinder)
-	reporting, reports := r.(driver.EndReporter)
 	switch {
-	case reports && !defers && !rewinds:
-		return struct {
-			receiver
-			driver.EndReporter
-		}{wrapped, reporting}
 	case defers && rewinds:
 		return struct {
 			deferrer
@@ -73,6 +67,20 @@ func (r receiver) Extend(receipts []driver.Receipt) {
 func (r receiver) Connected() bool {
 	reconnector, ok := r.Receiver.(driver.Reconnector)
 	return !ok || reconnector.Connected()
+}
+
+func (r receiver) Lease() time.Duration {
+	if group, ok := r.Receiver.(driver.GroupLeaser); ok {
+		return group.Lease()
+	}
+	return 0
+}
+
+func (r receiver) ReachedEnd(ctx context.Context) (bool, error) {
+	if reporter, ok := r.Receiver.(driver.EndReporter); ok {
+		return reporter.ReachedEnd(ctx)
+	}
+	return false, driver.ErrUnsupported
 }
 
 func (r receiver) Close(ctx context.Context) error {

@@ -83,6 +83,9 @@ func (c conn) Ping(ctx context.Context) error {
 
 func (c conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	if c.hooks.Publish != nil {
+		for _, msg := range batch {
+			msg.Completer = nil // the hook has the last word on each result
+		}
 		c.hooks.Publish(ctx, c.Conn, batch)
 		return
 	}
