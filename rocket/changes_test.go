@@ -185,11 +185,7 @@ func (c changing) growAndDrain(t *testing.T) {
 }
 
 func (c changing) retire(t *testing.T) {
-	const putValue remoting.Code = 100
-	_, err := c.admin.askNameServers(t.Context(), &remoting.Request{Code: putValue, Fields: []remoting.Field{
-		remoting.Text("namespace", "mq-retired"), remoting.Text("key", "brokers"), remoting.Text("value", " b7, b0 "),
-	}})
-	must(t, err)
+	must(t, c.admin.remember(t.Context(), record{"mq-retired", "brokers"}, " b7, b0 "))
 	c.keys.retired = "b0"
 	c.keys.send(t, c.newcomer(t), "b0", "b1")
 	c.keys.check(t, c.admin)

@@ -27,6 +27,9 @@ func (d *destination) choose(key string) (target, error) {
 		d.current(doubtedRouteLife)
 		return target{}, cmp.Or(r.garbled, d.errUnwritable())
 	}
+	if r.unrecorded || len(r.homes) < len(r.targets) {
+		d.advise()
+	}
 	h := r.homes[hashKey(key)%uint32(len(r.homes))]
 	if h.writable && h.broker.usable() {
 		return h.target, nil
@@ -67,6 +70,20 @@ func (d *destination) chooseAny(key string) (target, error) {
 		return target{}, d.errUnwritable()
 	}
 	return targets[n%uint32(len(targets))], nil
+}
+
+// advise tells the operator, once, of a layout that needs attention.
+func (d *destination) advise() {
+	if d.advised.Load() || d.advised.Swap(true) {
+		return
+	}
+	if log := d.client.cfg.Logger; d.route.unrecorded {
+		log.Warn("mq: this RocketMQ topic's queues are not on record, so a client that starts while a broker is down "+
+			"would move its keys; provision the topic through the name servers", "topic", d.name)
+	} else {
+		log.Info("mq: keys keep to the queues that this RocketMQ topic first had; see how to move them in docs/rocketmq.md",
+			"topic", d.name, "queues", len(d.route.targets), "for_keys", len(d.route.homes))
+	}
 }
 
 func (t target) isUp() bool    { return t.broker.usable() }

@@ -79,6 +79,8 @@ type route struct {
 	absent []string
 	// garbled is why there is no layout, if its record is at fault.
 	garbled error
+	// unrecorded says that the layout is only what this client has seen.
+	unrecorded bool
 }
 
 func newRoute(shares map[string]share, l layout) *route {

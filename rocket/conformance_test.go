@@ -17,18 +17,26 @@ const silentTakeover = 130 * time.Second
 // otherClusters can stand in for the shared broker, by name in ROCKETMQ_CLUSTER.
 var otherClusters = map[string]testbroker.RocketOptions{
 	"mixed":          {Version: "5.5.1", Brokers: []testbroker.BrokerOptions{{Version: "4.9.7"}, {}}},
-	"default-timing": {Brokers: []testbroker.BrokerOptions{{DefaultTiming: true}}},
+	"default-timing": {Brokers: []testbroker.BrokerOptions{{DefaultTiming: true}, {DefaultTiming: true}}},
 }
 
-func TestConformance(t *testing.T) {
-	name := os.Getenv("ROCKETMQ_CLUSTER")
+func TestConformance(t *testing.T) { conform(t, os.Getenv("ROCKETMQ_CLUSTER")) }
+
+func TestSlowConformanceOnStockTiming(t *testing.T) {
+	testbroker.Slow(t)
+	conform(t, "default-timing")
+}
+
+// conform runs the suite on one of otherClusters, or else on the shared broker.
+func conform(t *testing.T, name string) {
+	const started = "MQ_TEST_ROCKET_STARTED" // tells the suite's child processes to share the cluster
 	options, other := otherClusters[name]
 	if name != "" && !other {
 		t.Fatalf("ROCKETMQ_CLUSTER is %q; want one of %q", name, slices.Sorted(maps.Keys(otherClusters)))
 	}
-	if other {
+	if other && os.Getenv(started) == "" {
 		t.Setenv(testbroker.Rocket.Variable(), testbroker.StartRocket(t, options).URL)
-		t.Setenv("ROCKETMQ_CLUSTER", "") // the suite's child processes share this one
+		t.Setenv(started, "1")
 	}
 	url := testbroker.URL(t, testbroker.Rocket)
 	mqtest.Run(t, mqtest.Broker{

@@ -183,3 +183,34 @@ func TestProxyWithSingleTypes(t *testing.T) {
 		}
 	})
 }
+
+func TestProxyKeepsKeysInAnOutage(t *testing.T) {
+	needProxy(t)
+	t.Parallel()
+	cluster := testbroker.StartRocket(t, testbroker.RocketOptions{Version: "5.5.1", Brokers: make([]testbroker.BrokerOptions, 2)})
+	c := changing{RocketCluster: cluster, admin: openDriver(t, testConfig(t, cluster.URL))}
+	made, existing := &keyTrail{topic: "made"}, &keyTrail{topic: "existing"}
+	for _, b := range cluster.Brokers {
+		s, err := c.admin.brokers[b.Name].session(t.Context())
+		must(t, err)
+		_, err = s.Call(t.Context(), c.admin.topicFor(driver.Address{Topic: existing.topic}).createRequest(typeFIFO))
+		must(t, err)
+	}
+	c.awaitBrokers(t, existing.topic, 2)
+	must(t, open(t, cluster.URL).Provision(t.Context(), mq.Needs{Publish: []string{made.topic, existing.topic}}))
+	eventually(t, "the name server has the stamps", func() bool {
+		shares, err := c.admin.listShares(t.Context(), existing.topic)
+		return err == nil && shares["b0"].stamp.total > 0 && shares["b1"].stamp.total > 0
+	})
+
+	must(t, cluster.Brokers[0].Kill())
+	c.awaitBrokers(t, existing.topic, 1)
+	proxied := openDriver(t, testConfig(t, cluster.StartProxy(t).URL))
+	for _, keys := range []*keyTrail{made, existing} {
+		keys.send(t, proxied, "b1")
+		keys.check(t, c.admin)
+	}
+	if to, err := proxied.resolve(t.Context(), driver.Address{Topic: existing.topic}); err != nil || to.allowed != typeFIFO {
+		t.Errorf("stamping has changed the topic's type: %+v, %v", to, err)
+	}
+}

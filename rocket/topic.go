@@ -42,6 +42,7 @@ type topic struct {
 
 	// recorded is the layout that the name servers last had.
 	recorded atomic.Pointer[string]
+	advised  atomic.Bool
 
 	// leader is the topic that this one serves, and cornered says that a message
 	// has found no broker to take it. See [topic.follow].
@@ -138,7 +139,7 @@ func (t *topic) adopt(ctx context.Context, shares map[string]share, found record
 		return nil, err
 	}
 	r := newRoute(shares, l)
-	r.garbled = found.garbled
+	r.garbled, r.unrecorded = found.garbled, found.layout == nil && !found.lacking && stampedLayout(shares) == nil
 	t.looked.Store(time.Now().UnixNano())
 	t.route.Store(r)
 	return r, nil
