@@ -3,6 +3,7 @@ package rocket
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -167,6 +168,9 @@ func (t *topic) recordLayout(ctx context.Context, l layout) error {
 	return err
 }
 
+// errUnrecorded comes with a layout that other clients may not share.
+var errUnrecorded = errors.New("the layout cannot be recorded")
+
 // settleLayout returns the topic's layout, and records it where that is still to
 // do. It may add to shares.
 func (t *topic) settleLayout(ctx context.Context, shares map[string]share, found records) (layout, error) {
@@ -187,7 +191,10 @@ func (t *topic) settleLayout(ctx context.Context, shares map[string]share, found
 		return stamped, nil
 	}
 	if !found.lacking && found.layout == nil {
-		return t.rememberedLayout(shares), nil
+		if l, noted := t.notedLayout(ctx, shares); noted {
+			return l, nil
+		}
+		return t.rememberedLayout(shares), errUnrecorded
 	}
 	if len(shares) < len(t.client.knownBrokers()) { // someone may be creating it, broker by broker
 		if err := backoff.Sleep(ctx, settling); err != nil {
@@ -201,19 +208,4 @@ func (t *topic) settleLayout(ctx context.Context, shares map[string]share, found
 		return nil, nil
 	}
 	return l, t.recordLayout(ctx, l)
-}
-
-// rememberedLayout stands in where nothing can be recorded: every queue that
-// this client has seen, for as long as it runs.
-func (t *topic) rememberedLayout(shares map[string]share) layout {
-	l := layoutOf(shares)
-	if old := t.route.Load(); old != nil {
-		for _, s := range old.layout.serving() {
-			if s.broker != "" && !l.has(s.broker) {
-				l = append(l, s)
-			}
-		}
-	}
-	slices.SortFunc(l, func(a, b block) int { return cmp.Compare(a.broker, b.broker) })
-	return l
 }

@@ -189,13 +189,16 @@ func TestProxyKeepsKeysInAnOutage(t *testing.T) {
 	t.Parallel()
 	cluster := testbroker.StartRocket(t, testbroker.RocketOptions{Version: "5.5.1", Brokers: make([]testbroker.BrokerOptions, 2)})
 	c := changing{RocketCluster: cluster, admin: openDriver(t, testConfig(t, cluster.URL))}
-	made, existing := &keyTrail{topic: "made"}, &keyTrail{topic: "existing"}
+	made, existing, byHand := &keyTrail{topic: "made"}, &keyTrail{topic: "existing"}, &keyTrail{topic: "by-hand"}
 	for _, b := range cluster.Brokers {
 		s, err := c.admin.brokers[b.Name].session(t.Context())
 		must(t, err)
 		_, err = s.Call(t.Context(), c.admin.topicFor(driver.Address{Topic: existing.topic}).createRequest(typeFIFO))
 		must(t, err)
+		_, err = s.Call(t.Context(), c.admin.topicFor(driver.Address{Topic: byHand.topic}).createRequest(typeNormal))
+		must(t, err)
 	}
+	c.awaitBrokers(t, byHand.topic, 2)
 	c.awaitBrokers(t, existing.topic, 2)
 	must(t, open(t, cluster.URL).Provision(t.Context(), mq.Needs{Publish: []string{made.topic, existing.topic}}))
 	eventually(t, "the name server has the stamps", func() bool {
@@ -203,10 +206,20 @@ func TestProxyKeepsKeysInAnOutage(t *testing.T) {
 		return err == nil && shares["b0"].stamp.total > 0 && shares["b1"].stamp.total > 0
 	})
 
+	proxy := cluster.StartProxy(t)
+	early := openDriver(t, testConfig(t, proxy.URL))
+	eventually(t, "a client of the proxy has met the topic", func() bool {
+		r, _ := early.topicFor(driver.Address{Topic: byHand.topic}).lookUp(t.Context())
+		return r != nil && len(r.homes) == 2*defaultQueues
+	})
+
 	must(t, cluster.Brokers[0].Kill())
-	c.awaitBrokers(t, existing.topic, 1)
-	proxied := openDriver(t, testConfig(t, cluster.StartProxy(t).URL))
-	for _, keys := range []*keyTrail{made, existing} {
+	proxied := openDriver(t, testConfig(t, proxy.URL))
+	for _, keys := range []*keyTrail{made, existing, byHand} {
+		eventually(t, "the proxy drops the broker", func() bool {
+			shares, err := proxied.listShares(t.Context(), keys.topic)
+			return err == nil && len(shares) == 1
+		})
 		keys.send(t, proxied, "b1")
 		keys.check(t, c.admin)
 	}

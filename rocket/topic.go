@@ -42,6 +42,7 @@ type topic struct {
 
 	// recorded is the layout that the name servers last had.
 	recorded atomic.Pointer[string]
+	notes    atomic.Pointer[map[string]note] // by broker
 	advised  atomic.Bool
 
 	// leader is the topic that this one serves, and cornered says that a message
@@ -135,11 +136,12 @@ func (t *topic) adopt(ctx context.Context, shares map[string]share, found record
 		return nil, nil
 	}
 	l, err := t.settleLayout(ctx, shares, found)
-	if err != nil {
+	unrecorded := errors.Is(err, errUnrecorded)
+	if err != nil && !unrecorded {
 		return nil, err
 	}
 	r := newRoute(shares, l)
-	r.garbled, r.unrecorded = found.garbled, found.layout == nil && !found.lacking && stampedLayout(shares) == nil
+	r.garbled, r.unrecorded = found.garbled, unrecorded
 	t.looked.Store(time.Now().UnixNano())
 	t.route.Store(r)
 	return r, nil
