@@ -140,6 +140,9 @@ const (
 	// topic while it lives and disappears when it closes or dies. It is not a
 	// group: the address's Group is only a label. What a topic keeps for its first
 	// group stays kept, or else Receive fails with [ErrUnsupported] and the remedy.
+	//
+	// On a topic with [Traits.NoGroups], a receiver also gets what is addressed to its
+	// label, and no other does. Such a message is dropped if there is no such receiver.
 	Private
 )
 
@@ -180,7 +183,9 @@ type Receiver interface {
 	// SetWindow bounds the deliveries that are neither acknowledged nor
 	// released; 0 stops intake, and leaves a Shared group's messages to the other
 	// members. A driver with several sources may exceed it by a small factor, and
-	// must let no source starve.
+	// must let no source starve. mq follows the speed of its handlers, with up to a
+	// few changes a second, from 1 to thousands. A driver that reads ahead keeps at
+	// most 8 MiB, or one message, and nothing from a member that could start it.
 	SetWindow(n int)
 
 	// Close leaves the group. It returns once the broker has taken in every

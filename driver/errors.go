@@ -26,6 +26,8 @@ var (
 	ErrUnavailable = errors.New("mq: broker unavailable")
 	// ErrDenied means that the broker refused the credentials, or that they lack a permission.
 	ErrDenied = errors.New("mq: access denied")
+	// ErrNotFound means that a topic or group does not exist.
+	ErrNotFound = errors.New("mq: not found")
 	// ErrClosed means that the client has been shut down.
 	ErrClosed = errors.New("mq: closed")
 )

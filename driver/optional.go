@@ -97,10 +97,12 @@ type Half interface {
 // Inspector is a [Conn] that can count messages. It creates nothing, and
 // returns [ErrUnsupported] for what the broker does not tell.
 type Inspector interface {
-	// Groups lists a topic's groups, without private queues.
+	// Groups lists a topic's groups, without private queues. A topic that does not
+	// exist is [ErrNotFound].
 	Groups(ctx context.Context, topic string) ([]string, error)
 
-	// Stats counts a group's messages. A group that does not exist has none.
+	// Stats counts a group's messages. A group that does not exist is [ErrNotFound];
+	// a count that is in doubt, as with a server away, is an error too.
 	Stats(ctx context.Context, group Address) (Stats, error)
 }
 
@@ -111,8 +113,41 @@ type Stats struct {
 	Ready int64
 	// InFlight messages are with a member.
 	InFlight int64
-	// Delayed messages are not due yet.
+	// Delayed messages are not due yet, retries included.
 	Delayed int64
+	// Members are connected, whether or not they are taking messages.
+	Members int64
+	// Oldest is when the first of the Ready messages was stored or fell due. It is
+	// zero if there is none, or the broker does not tell.
+	Oldest time.Time
+}
+
+// Browser is a [Conn] that can read a group's messages without taking them. Without
+// it, mq joins the group as a guest and hands them back.
+type Browser interface {
+	// Browse calls yield with each message that the group has not finished, the
+	// oldest first, until that returns false. It changes nothing.
+	Browse(ctx context.Context, group Address, yield func(*Message) bool) error
+}
+
+// Administrator is a [Conn] that can list and remove what a broker holds. A method
+// that this broker or URL does not allow returns [ErrUnsupported] with the remedy,
+// and a name that does not exist is [ErrNotFound]. mq checks for members beforehand.
+type Administrator interface {
+	// Topics lists the topics under the names that mq gave them, derived ones too.
+	Topics(ctx context.Context) ([]string, error)
+
+	// Purge removes a group's ready messages, and its delayed ones where the broker
+	// keeps those by group. It says how many.
+	Purge(ctx context.Context, group Address) (int, error)
+
+	// DeleteGroup removes a group with its messages, its mode and whatever else the
+	// driver made for it. Its dead letters are a topic of their own.
+	DeleteGroup(ctx context.Context, group Address) error
+
+	// DeleteTopic removes a topic whose groups have been deleted, with its backlog
+	// and whatever else the driver made for it.
+	DeleteTopic(ctx context.Context, topic string) error
 }
 
 // Provisioner is a [Conn] for a broker on which an application may lack the
