@@ -71,6 +71,7 @@ func Run(t *testing.T, b Broker) {
 		"Guests":       guestChecks,
 		"Isolation":    isolationChecks,
 		"Faults":       faultChecks,
+		"Departures":   departureChecks,
 		"Crash":        crashChecks,
 	} {
 		chapters.Go(func() { t.Run(name, func(t *testing.T) { s.runTogether(t, checks, slots) }) })

@@ -18,18 +18,6 @@ func (*conn) Groups(context.Context, string) ([]string, error) {
 	return nil, fmt.Errorf("%w: AMQP cannot list a topic's groups; name them, or see rabbitmqctl list_queues", driver.ErrUnsupported)
 }
 
-func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, error) {
-	w, err := c.control.Get(ctx)
-	if err != nil {
-		return driver.Stats{}, err
-	}
-	state, err := w.Inspect(ctx, c.place(group).queue)
-	if missing(err) {
-		return driver.Stats{}, nil
-	}
-	return driver.Stats{Ready: int64(state.Messages), InFlight: -1, Delayed: -1}, classify(err)
-}
-
 func (c *conn) Plan(_ context.Context, usage driver.Usage) ([]driver.Resource, error) {
 	p, err := c.plan(usage)
 	if err != nil {
@@ -53,18 +41,14 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 	if err != nil {
 		return err
 	}
-	w, err := c.control.Get(ctx)
-	if err != nil {
-		return err
-	}
-	if _, err := ensure(ctx, w, p.resources...); err != nil {
+	if err := c.annex.ensure(ctx, p.resources); err != nil {
 		return err
 	}
 	var declaring sync.WaitGroup
 	rungs := ladder.Rungs()
 	failures := make([]error, len(rungs))
 	for i, r := range rungs {
-		declaring.Go(func() { _, failures[i] = ensure(ctx, w, rung(r)...) })
+		declaring.Go(func() { failures[i] = c.annex.ensure(ctx, rung(r)) })
 	}
 	declaring.Wait()
 	if err := cmp.Or(failures...); err != nil {
@@ -83,10 +67,11 @@ type plan struct {
 	resources              []resource
 	listed                 map[driver.Resource]bool
 	configure, write, read map[string]bool
+	release                release
 }
 
 func (l *layout) plan(usage driver.Usage) (*plan, error) {
-	p := &plan{listed: map[driver.Resource]bool{}, configure: map[string]bool{}, write: map[string]bool{}, read: map[string]bool{}}
+	p := &plan{release: l.release, listed: map[driver.Resource]bool{}, configure: map[string]bool{}, write: map[string]bool{}, read: map[string]bool{}}
 	p.add(ladderFrame()...)
 	for _, to := range usage.Publishes {
 		p.publishes(l, to)
@@ -111,8 +96,15 @@ func (p *plan) add(resources ...resource) {
 func (p *plan) publishes(l *layout, to driver.Address) {
 	_, backlog := l.backlog(to.Topic)
 	place := l.place(to)
-	p.add(slices.Concat(backlog, place.needs, place.relay())...)
+	relay, relaying := place.relay()
+	p.add(slices.Concat(backlog, place.needs, relaying)...)
+	if to.Group != "" {
+		p.add(enrolment(l.topic(to.Topic), place.queue)...)
+	}
 	allow(p.write, ladderName, place.exchange)
+	if !place.theirs {
+		p.looksAt(relay)
+	}
 }
 
 func (p *plan) receives(l *layout, intake driver.Intake) {
@@ -122,6 +114,12 @@ func (p *plan) receives(l *layout, intake driver.Intake) {
 		own := regexp.QuoteMeta(privatePrefix(topic)) + ".*"
 		p.configure[own], p.write[own], p.read[own] = true, true, true
 		allow(p.read, topic.exchange)
+		if !listenersOnly(intake.Topic) {
+			p.add(l.broadcastRelay(topic)...)
+			p.looksAt(broadcastName(topic))
+			allow(p.write, broadcastName(topic))
+			allow(p.read, groupsMarker(topic).name)
+		}
 		return
 	}
 	p.publishes(l, intake.Address)
@@ -129,19 +127,25 @@ func (p *plan) receives(l *layout, intake driver.Intake) {
 		p.publishes(l, intake.DeadLetters)
 	}
 	group := l.place(intake.Address)
-	allow(p.read, group.queue)
-	if backlog, _ := l.backlog(intake.Topic); backlog != "" {
-		allow(p.read, backlog)
-	}
-	if group.theirs {
+	if allow(p.read, group.queue); group.theirs {
 		return
 	}
 	marker, anchor := l.modeMarker(intake)
-	p.add(marker, anchor)
+	baton := l.batonQueue(group.queue)
+	p.looksAt(group.queue, baton.name)
+	allow(p.read, marker.name)
+	if backlog, _ := l.backlog(intake.Topic); backlog != "" {
+		p.looksAt(backlog)
+	}
 	if intake.Mode == driver.Ordered {
-		baton := l.batonQueue(group.queue)
-		p.add(baton)
-		allow(p.read, baton.name)
+		p.add(marker, anchor, baton)
+	}
+}
+
+// looksAt lets the user read queues, and declare them passively.
+func (p *plan) looksAt(queues ...string) {
+	if allow(p.read, queues...); p.release.lookingNeedsConfigure() {
+		allow(p.configure, queues...)
 	}
 }
 

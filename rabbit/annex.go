@@ -9,14 +9,21 @@ import (
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
-// annexLinger is how long the annex stays open for a next use.
-const annexLinger = 5 * time.Second
+const (
+	// annexLinger is how long the annex stays open for a next use.
+	annexLinger = 5 * time.Second
 
-// annex is the connection on which the ways of delayed messages are declared. A
-// broker that cannot start a queue drops the connection that asked for it, and
-// one whose dead-lettering has crashed does so for every rung until it restarts.
+	// maxStarting bounds the queues that are being created at once. They slow each
+	// other, and one that takes 5 s can be the end of a node's dead-lettering.
+	maxStarting = 3
+)
+
+// annex is the connection for requests that the broker may answer by dropping it.
+// It does that when it cannot start a queue or reach its leader, and once its
+// dead-lettering has crashed, for every rung until it restarts.
 type annex struct {
 	*redial.Link[*wire.Conn]
+	starting chan struct{}
 
 	mu    sync.Mutex
 	users int
@@ -24,15 +31,28 @@ type annex struct {
 }
 
 func (a *annex) ensure(ctx context.Context, needs []resource) error {
+	select {
+	case a.starting <- struct{}{}:
+		defer func() { <-a.starting }()
+	case <-ctx.Done():
+		return classify(ctx.Err())
+	}
+	return a.use(ctx, func(w *wire.Conn) error {
+		_, err := ensure(ctx, w, needs...)
+		return err
+	})
+}
+
+func (a *annex) use(ctx context.Context, work func(*wire.Conn) error) error {
 	a.mu.Lock()
 	a.users++
 	a.mu.Unlock()
 	w, err := a.Get(ctx)
 	defer a.leave(w)
-	if err == nil {
-		_, err = ensure(ctx, w, needs...)
+	if err != nil {
+		return err
 	}
-	return err
+	return work(w)
 }
 
 func (a *annex) leave(w *wire.Conn) {

@@ -2,13 +2,18 @@ package rabbit
 
 import (
 	"context"
-	"math"
 	"time"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/backoff"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
+// A topic's backlog belongs to the first group that finds it, its heir, and stays
+// where it is until that group has a member. Moved while others publish, it would
+// land behind newer messages, so an ordered member reads it in place.
 const (
 	moverName = "mq-backlog"
 
@@ -18,46 +23,88 @@ const (
 	// moveGrace is how long a member that is leaving waits for the batch that it
 	// is moving, which would otherwise be left in both queues.
 	moveGrace = 2 * time.Second
+
+	// drainedAfter is the silence that ends a backlog which the user may not count.
+	drainedAfter = time.Second
 )
+
+// inherit makes the member's group the heir, unless another is.
+func (m *member) inherit(ctx context.Context) (bool, error) {
+	marker, anchor := heirMarker(m.backlog, m.queue)
+	if m.disinherited.Load() && m.wire.Do(ctx, marker.find) == nil {
+		return false, nil
+	}
+	err := m.wire.Do(ctx, marker.declare)
+	m.disinherited.Store(refused(err, amqp.PreconditionFailed))
+	switch {
+	case m.disinherited.Load():
+		return false, nil
+	case refused(err, amqp.AccessRefused): // such groups are provisioned together, so none is first
+		return true, nil
+	case err == nil:
+		_, err = ensure(ctx, m.wire, anchor)
+	}
+	return err == nil, err
+}
+
+// reserveBacklog reports whether there is a backlog for the member's group that nobody is taking.
+func (m *member) reserveBacklog(ctx context.Context) (bool, error) {
+	if m.backlog == "" {
+		return false, nil
+	}
+	state, err := m.client.inspect(ctx, m.wire, m.backlog)
+	if !refused(err, amqp.AccessRefused) && (err != nil || state.Messages == 0) {
+		return false, err
+	}
+	heir, err := m.inherit(ctx)
+	return heir && state.Consumers == 0, err
+}
+
+// countInheritance counts the backlog if it is the group's.
+func (c *conn) countInheritance(ctx context.Context, w *wire.Conn, group driver.Address) (int, error) {
+	backlog, _ := c.backlog(group.Topic)
+	if backlog == "" {
+		return 0, nil
+	}
+	state, err := c.inspect(ctx, w, backlog)
+	if err == nil && state.Messages > 0 {
+		marker, _ := heirMarker(backlog, c.place(group).queue)
+		if err = w.Do(ctx, marker.find); err == nil {
+			err = w.Do(ctx, marker.declare) // which only compares
+		}
+	}
+	if missing(err) || refused(err, amqp.PreconditionFailed) || refused(err, amqp.AccessRefused) {
+		return 0, nil
+	}
+	return state.Messages, err
+}
 
 // mover takes a topic's backlog to a group's queue.
 type mover struct {
 	*member
 	channel *wire.Consumer
-	waiting int // how many messages there were at the start
 	arrived chan wire.Delivery
 }
 
-// takeBacklog moves the whole backlog, or with once set only what is there now.
-func (m *member) takeBacklog(ctx context.Context, once bool) error {
-	for {
-		v, err := m.claimBacklog(ctx)
-		if v == nil {
-			return err
-		}
-		if once {
-			return v.move(ctx, v.waiting)
-		}
-		if err := v.move(ctx, math.MaxInt); err != nil {
-			return err
-		}
+func (m *member) takeBacklog(ctx context.Context) error {
+	v, err := m.claimBacklog(ctx)
+	if v == nil {
+		return err
 	}
+	return v.move(ctx)
 }
 
-// claimBacklog returns nil if the backlog is empty, or another is taking it.
+// claimBacklog returns nil if there is nothing for this member to move.
 func (m *member) claimBacklog(ctx context.Context) (*mover, error) {
-	if m.backlog == "" {
-		return nil, nil
-	}
-	state, err := m.wire.Inspect(ctx, m.backlog)
-	if err != nil || state.Messages == 0 || state.Consumers > 0 {
+	reserved, err := m.reserveBacklog(ctx)
+	if !reserved {
 		return nil, err
 	}
-	v := &mover{member: m, waiting: state.Messages, arrived: make(chan wire.Delivery, moveBatch)}
+	v := &mover{member: m, arrived: make(chan wire.Delivery, moveBatch)}
 	if v.channel, err = m.wire.NewConsumer(ctx, v); err != nil {
 		return nil, err
 	}
-	if err := v.channel.Consume(ctx, m.backlog, moverName, moveBatch); err != nil {
+	if err := m.consume(ctx, v.channel, m.backlog, moverName, moveBatch); err != nil {
 		m.client.spawn(v.channel.Close)
 		return nil, err
 	}
@@ -70,8 +117,8 @@ func (v *mover) Deliver(d *wire.Delivery) { v.arrived <- *d }
 // Flush implements [wire.Handler].
 func (*mover) Flush() {}
 
-// move goes on until it has moved so many messages, or none are left to it.
-func (v *mover) move(ctx context.Context, limit int) error {
+// move goes on until no messages are left to it.
+func (v *mover) move(ctx context.Context) error {
 	defer func() { _ = waitFor(ctx, v.client.spawn(v.channel.Close)) }()
 	grace, cancel := context.WithCancel(v.client.life)
 	defer cancel()
@@ -80,13 +127,12 @@ func (v *mover) move(ctx context.Context, limit int) error {
 		cancel()
 	})()
 
-	for moved := 0; moved < limit; {
+	for active := time.Now(); ; {
 		var last wire.Delivery
 		select {
 		case last = <-v.arrived:
 		case <-time.After(pollInterval):
-			state, err := v.wire.Inspect(ctx, v.backlog)
-			if err != nil || len(v.arrived) == 0 && (state.Messages == 0 || moved == 0 && state.Consumers > 1) {
+			if drained, err := v.drained(ctx, v.channel, active); err != nil || drained && len(v.arrived) == 0 {
 				return err
 			}
 			continue
@@ -110,7 +156,21 @@ func (v *mover) move(ctx context.Context, limit int) error {
 			return err
 		}
 		v.channel.Settle(wire.Settlement{Tag: last.Tag, Multiple: true})
-		moved += len(batch)
+		active = time.Now()
 	}
-	return nil
+}
+
+// drained reports whether the backlog has nothing more for a consumer of ours
+// that was last sent something, or began, at the given time.
+func (m *member) drained(ctx context.Context, channel *wire.Consumer, active time.Time) (bool, error) {
+	state, err := m.client.inspect(ctx, m.wire, m.backlog)
+	switch {
+	case refused(err, amqp.AccessRefused):
+		err = backoff.Sleep(ctx, drainedAfter/4)
+		return time.Since(active) > drainedAfter, err
+	case err != nil || state.Consumers == 0: // a true count includes a consumer
+		return false, err
+	}
+	// Only one consumer is served, so one that gets nothing stands behind another.
+	return state.Messages == 0 || !channel.HasDelivered() && time.Since(active) > vacancyWait, nil
 }

@@ -56,6 +56,9 @@ func TestClusterLosesNodesButNoMessage(t *testing.T) {
 	join(c, "orders", "ordered", mq.WithOrdering())
 	join(bystander, "orders", "ordered", mq.WithOrdering())
 	join(c, "reminders", "delayed")
+	// This subscriber's queue goes down with its node, and stays bound.
+	_, err := open(t, nodes[0].URL).Subscribe(t.Context(), "orders", "listeners", mq.HandlerFunc(nop), mq.WithBroadcast())
+	must(t, err)
 	leaders, err := nodes[1].Ctl(t.Context(), "list_queues", "name", "leader")
 	must(t, err)
 	if !strings.Contains(leaders, "orders:shared\t"+nodes[0].Name) {

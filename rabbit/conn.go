@@ -32,6 +32,10 @@ type conn struct {
 	hasPublished bool         // its dials' own
 	preferred    atomic.Int64 // the index of the address that answered last
 
+	// What the broker's refusals have taught.
+	maxConsumers atomic.Int64 // on a channel
+	untimed      sync.Map     // the queues whose consumers may not name a timeout
+
 	life  context.Context
 	end   context.CancelFunc
 	mu    sync.Mutex // orders spawn and Close
@@ -48,12 +52,17 @@ func open(ctx context.Context, s *settings) (driver.Conn, error) {
 	c.life, c.end = context.WithCancel(context.Background())
 	c.publishing = redial.New(c.dialOutlet)
 	c.control, c.annex.Link = c.link("consuming"), c.link("declaring")
+	c.annex.starting = make(chan struct{}, maxStarting)
+	c.maxConsumers.Store(maxShares)
 	w, err := c.control.Get(ctx)
+	if err == nil {
+		c.product, c.version = w.Server()
+		c.release, err = parseRelease(c.product, c.version)
+	}
 	if err != nil {
 		_ = c.Close()
 		return nil, err
 	}
-	c.product, c.version = w.Server()
 	return c, nil
 }
 
@@ -68,7 +77,7 @@ func (c *conn) Capabilities() driver.Capabilities {
 	return driver.Capabilities{
 		Broker:    c.product,
 		Version:   c.version,
-		MaxSize:   cmp.Or(c.maxSize, defaultMaxSize(c.version)),
+		MaxSize:   cmp.Or(c.maxSize, c.release.defaultMaxSize()),
 		Pipeline:  pipeline,
 		Ordering:  true,
 		MaxWindow: math.MaxUint16,
@@ -81,7 +90,11 @@ func (c *conn) Ping(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return classify(w.Do(ctx, func(ch *amqp.Channel) error { return ch.Qos(1, 0, false) }))
+	return classify(ping(ctx, w))
+}
+
+func ping(ctx context.Context, w *wire.Conn) error {
+	return w.Do(ctx, func(ch *amqp.Channel) error { return ch.Qos(1, 0, false) })
 }
 
 func (c *conn) Close() error {
@@ -170,7 +183,7 @@ func (c *conn) connect(ctx context.Context, address, role string) (*wire.Conn, e
 
 // classify says what the failure of a request means, if nothing has yet.
 func classify(err error) error {
-	for _, known := range []error{nil, driver.ErrInvalid, driver.ErrDenied, driver.ErrUnavailable, driver.ErrClosed} {
+	for _, known := range []error{nil, driver.ErrInvalid, driver.ErrDenied, driver.ErrUnavailable, driver.ErrUnsupported, driver.ErrClosed} {
 		if errors.Is(err, known) {
 			return err
 		}
@@ -196,3 +209,12 @@ func missing(err error) bool {
 	code, text := wire.Refusal(err)
 	return code == amqp.NotFound && strings.HasPrefix(text, "NOT_FOUND - no ")
 }
+
+// atQueueLimit reports whether the virtual host or the cluster may have no more queues.
+func atQueueLimit(err error) bool {
+	code, text := wire.Refusal(err)
+	return code == amqp.PreconditionFailed && strings.Contains(text, "queue limit")
+}
+
+// cannotCreate reports whether a queue is missing and trying again will not help.
+func cannotCreate(err error) bool { return errors.Is(err, driver.ErrDenied) || atQueueLimit(err) }

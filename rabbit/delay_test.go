@@ -12,13 +12,14 @@ import (
 	"github.com/mq/mq"
 )
 
-// hops returns the queues that a message has expired from.
+// hops returns the rungs that a message has expired from.
 func hops(d amqp.Delivery) (queues []string) {
 	deaths, _ := d.Headers["x-death"].([]any)
 	for _, death := range deaths {
 		record, _ := death.(amqp.Table)
-		queue, _ := record["queue"].(string)
-		queues = append(queues, queue)
+		if queue, _ := record["queue"].(string); !strings.HasPrefix(queue, "mq/delay1/due/") {
+			queues = append(queues, queue)
+		}
 	}
 	return queues
 }

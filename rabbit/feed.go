@@ -3,6 +3,7 @@ package rabbit
 import (
 	"context"
 	"math"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -24,9 +25,9 @@ const (
 // feed is one consuming channel, and so one [driver.Source].
 type feed struct {
 	*wire.Consumer
+	member    *member
+	crashes   *atomic.Int64 // if set, the most redeliveries that are reported
 	source    driver.Source
-	inbox     driver.Inbox
-	exchange  string        // whose routing keys are passed on, if any
 	consumers int           // how many it has had
 	wake      chan struct{} // cuts a pause short
 
@@ -44,36 +45,49 @@ type feed struct {
 	burst   time.Time         // when they began to arrive
 	gate    int               // the most that mq may hold
 	muted   bool
-	rewound bool // mq wants its deliveries afresh
+	rewound bool      // mq wants its deliveries afresh
+	heard   time.Time // when the last delivery arrived
+	scout   string    // the consumer whose one delivery is set aside
+	aside   *wire.Delivery
 }
 
 func (m *member) newFeed(ctx context.Context, source driver.Source, gate int) (f *feed, err error) {
-	f = &feed{source: source, inbox: m.inbox, exchange: m.client.theirExchange, gate: gate, wake: make(chan struct{}, 1)}
+	f = &feed{member: m, source: source, gate: gate, wake: make(chan struct{}, 1)}
 	f.late = time.AfterFunc(math.MaxInt64, f.acknowledgeAll)
 	f.late.Stop()
 	f.Consumer, err = m.wire.NewConsumer(ctx, f)
 	return f, err
 }
 
-// nextName returns a name for another consumer on the channel.
-func (f *feed) nextName() string {
+// consume starts another consumer on the channel, and returns its name.
+func (f *feed) consume(ctx context.Context, queue string, prefetch int) (string, error) {
 	f.consumers++
-	return "mq-" + strconv.Itoa(f.consumers)
+	name := consumerName(f.consumers)
+	return name, f.member.consume(ctx, f.Consumer, queue, name, prefetch)
 }
+
+func consumerName(number int) string { return "mq-" + strconv.Itoa(number) }
 
 // Deliver implements [wire.Handler].
 func (f *feed) Deliver(in *wire.Delivery) {
 	d := driver.Delivery{Receipt: driver.Receipt{Source: f.source, Tag: in.Tag}}
 	header.Decode(in, &d)
-	// Each feed after a member's first was its own doing, and no sign of a crash.
-	d.Redeliveries = max(d.Redeliveries-int(f.source-1), 0)
-	if f.exchange != "" && in.Exchange == f.exchange {
+	if f.crashes != nil {
+		d.Redeliveries = min(d.Redeliveries, int(f.crashes.Load()))
+	}
+	if keyedBy := f.member.keyedBy; keyedBy != "" && in.Exchange == keyedBy {
 		header.SetRoutingKey(&d.Message, in.Key)
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	if in.Consumer == f.scout {
+		aside := *in
+		f.aside = &aside
+		return
+	}
 	if f.burst.IsZero() {
 		f.burst = time.Now()
+		f.heard = f.burst
 	}
 	f.loans = append(f.loans, loan{tag: in.Tag, consumer: in.Consumer, since: f.burst})
 	f.arrived = append(f.arrived, d)
@@ -93,7 +107,7 @@ func (f *feed) passOn() {
 	if count <= 0 || f.muted {
 		return
 	}
-	f.inbox.Deliver(f.arrived[:count])
+	f.member.inbox.Deliver(f.arrived[:count])
 	clear(f.arrived[:count])
 	if count == len(f.arrived) {
 		f.arrived = f.arrived[:0]
@@ -117,6 +131,14 @@ func (f *feed) mute() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.muted = true
+}
+
+// includesOldest reports whether one of the receipts is for the oldest unanswered delivery.
+func (f *feed) includesOldest(receipts []driver.Receipt) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	oldest := slices.IndexFunc(f.loans, func(l loan) bool { return !l.finished })
+	return oldest >= 0 && slices.Contains(receipts, driver.Receipt{Source: f.source, Tag: f.loans[oldest].tag})
 }
 
 // settle acknowledges some deliveries and hands others back.
@@ -190,8 +212,8 @@ func (f *feed) sync(ctx context.Context, queue string) error {
 	if unsynced <= surelySent {
 		return f.Err()
 	}
-	name := f.nextName()
-	if err := f.Consume(ctx, queue, name, 1); err != nil {
+	name, err := f.consume(ctx, queue, 1)
+	if err != nil {
 		return err
 	}
 	return f.cancel(ctx, name)

@@ -28,10 +28,14 @@ const (
 	dueName    = ladderName + "/due"
 
 	quorum = "quorum"
+
+	consumerTimeoutArg     = "x-consumer-timeout"
+	disconnectedTimeoutArg = "x-consumer-disconnected-timeout"
 )
 
 // layout says what a broker must have for each topic and group.
 type layout struct {
+	release         release
 	queueType       string
 	consumerTimeout time.Duration
 	log             *slog.Logger
@@ -162,15 +166,29 @@ func (l *layout) queue(name string, args amqp.Table) queue {
 	if l.queueType == quorum {
 		// 4.x drops a message after 20 deliveries unless told otherwise, and 3.x takes -1 literally.
 		args["x-delivery-limit"] = int32(math.MaxInt32)
+		if l.release.awaitsLostNodes() { // or a dead member keeps its messages, and its turn, for a minute
+			args[disconnectedTimeoutArg] = int32(0)
+		}
 	}
 	return queue{name: name, args: l.withTimeout(args), differences: l.log}
 }
 
+// withTimeout lifts the broker's consumer timeout, which no client can read. It
+// is not set to this client's, since the queue outlives that and has other members.
 func (l *layout) withTimeout(args amqp.Table) amqp.Table {
-	if l.consumerTimeout > defaultConsumerTimeout {
-		args["x-consumer-timeout"] = l.consumerTimeout.Milliseconds()
+	const outOfReach = 365 * 24 * time.Hour
+	if l.release.timeoutByQueue() {
+		args[consumerTimeoutArg] = outOfReach.Milliseconds()
 	}
 	return args
+}
+
+// consumerArgs are for a consumer of a quorum queue.
+func (l *layout) consumerArgs() amqp.Table {
+	if !l.release.timeoutByConsumer() {
+		return nil
+	}
+	return amqp.Table{consumerTimeoutArg: l.consumerTimeout.Milliseconds()}
 }
 
 func backlogName(topic string) string { return "mq/backlog/" + topic }
@@ -205,12 +223,34 @@ func (l *layout) modeMarker(intake driver.Intake) (marker exchange, anchor bindi
 	return marker, binding{from: marker.name, to: group}
 }
 
-// batonQueue returns the queue whose active consumer has an ordered group's turn.
-func (l *layout) batonQueue(group string) queue {
-	return l.queue("mq/baton/"+group, amqp.Table{"x-single-active-consumer": true})
+// groupsMarker returns an exchange that routes nothing. Each of a topic's groups
+// is bound to it, so it exists for as long as one does.
+func groupsMarker(topic place) exchange {
+	return exchange{name: "mq/groups/" + topic.name, kind: amqp.ExchangeFanout, internal: true, autoDelete: true}
 }
 
-func privatePrefix(topic place) string { return "mq/private/" + topic.name + "/" }
+// enrolment returns what records that a topic has a group with this queue.
+func enrolment(topic place, queue string) []resource {
+	if topic.theirs {
+		return nil
+	}
+	marker := groupsMarker(topic)
+	return []resource{marker, binding{from: marker.name, to: queue}}
+}
+
+// heirMarker returns an exchange that routes nothing. Its argument names the
+// queue that a backlog is for, so the broker refuses another, and it goes with that queue.
+func heirMarker(backlog, queue string) (marker exchange, anchor binding) {
+	marker = exchange{name: backlog + "/heir", kind: amqp.ExchangeFanout, alternate: queue, internal: true, autoDelete: true}
+	return marker, binding{from: marker.name, to: queue}
+}
+
+func batonName(group string) string { return "mq/baton/" + group }
+
+// batonQueue returns the queue whose active consumer has an ordered group's turn.
+func (l *layout) batonQueue(group string) queue {
+	return l.queue(batonName(group), amqp.Table{"x-single-active-consumer": true})
+}
 
 func dueExchange() exchange {
 	return exchange{name: dueName, kind: amqp.ExchangeTopic, alternate: strays, internal: true}
@@ -244,8 +284,10 @@ func ladderFrame() []resource {
 	return frame
 }
 
+func rungName(r ladder.Rung) string { return ladderName + "/" + r.String() }
+
 func rung(r ladder.Rung) []resource {
-	name := ladderName + "/" + r.String()
+	name := rungName(r)
 	needs := []resource{waitingRoom(name, r.TTL(), levelName(r.Level+1))}
 	if r.Level > 0 {
 		needs = append(needs, binding{from: levelName(r.Level), to: name, key: r.Pattern()})
@@ -253,15 +295,19 @@ func rung(r ladder.Rung) []resource {
 	return append(needs, binding{from: ladderName, to: name, key: r.FirstPattern()})
 }
 
-// relay returns what takes a due message to another's exchange or queue under
-// the routing key that they expect. If they refuse it, only the relay waits.
-func (p place) relay() []resource {
-	if !p.theirs {
-		return nil
+// relay returns the last queue on a delayed message's way, and the name under
+// which the ladder leads there. If the destination refuses messages, only the
+// relay waits: 32 of them would stop a rung for everybody.
+func (p place) relay() (name string, needs []resource) {
+	var q queue
+	if p.theirs { // they expect their own routing key
+		q = waitingRoom(p.name, 0, p.exchange)
+		q.args["x-dead-letter-routing-key"] = p.key
+	} else { // with no ":" in its name, a policy for the group does not match it
+		q = waitingRoom(dueName+"/"+strings.ReplaceAll(p.name, ":", "/"), 0, dueName)
+		q.args["x-dead-letter-routing-key"], q.mustBeSeen = ladder.Path{}.Key(ladder.Word(p.name)), true
 	}
-	q := waitingRoom(p.name, 0, p.exchange)
-	q.args["x-dead-letter-routing-key"] = p.key
-	return []resource{q, dueExchange(), binding{from: dueName, to: p.name, key: arrivalsAt(p.name)}}
+	return q.name, []resource{q, dueExchange(), binding{from: dueName, to: q.name, key: arrivalsAt(q.name)}}
 }
 
 func waitingRoom(name string, ttl time.Duration, exit string) queue {

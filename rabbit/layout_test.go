@@ -70,6 +70,12 @@ func TestTopologyNeverChanges(t *testing.T) {
 			seen[r] = true
 		}
 	}
+	marker, _ := new(layout).modeMarker(group("orders", driver.Shared))
+	heir, _ := heirMarker("mq/backlog/orders", "orders:billing")
+	got.WriteString("# made by members\n")
+	for _, r := range []driver.Resource{marker.describe(), heir.describe()} {
+		fmt.Fprintf(&got, "%s %s: %s\n", r.Kind, r.Name, r.Detail)
+	}
 	const golden = "testdata/topology.golden"
 	if *update {
 		if err := os.WriteFile(golden, []byte(got.String()), 0o600); err != nil {

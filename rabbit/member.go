@@ -2,9 +2,13 @@ package rabbit
 
 import (
 	"context"
-	"crypto/rand"
+	"errors"
 	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -27,10 +31,12 @@ type member struct {
 	wire   *wire.Conn
 	inbox  driver.Inbox
 
-	queue    string
-	backlog  string     // the topic's, unless the member may not take it
-	bindings []resource // to the topic, unless the member may not make them
-	marker   exchange   // exists for as long as the bindings do; zero if there is none such
+	queue        string
+	backlog      string      // the topic's, unless the member may not take it
+	bindings     []resource  // to the topic, unless the member may not make them
+	marker       exchange    // exists for as long as the bindings do; zero if there is none such
+	keyedBy      string      // the exchange whose routing keys handlers get, if any
+	disinherited atomic.Bool // the backlog is another group's
 
 	life  context.Context
 	leave context.CancelFunc
@@ -44,7 +50,7 @@ func (c *conn) newMember(ctx context.Context, inbox driver.Inbox) (*member, erro
 	if err != nil {
 		return nil, err
 	}
-	m := &member{client: c, wire: w, inbox: inbox}
+	m := &member{client: c, wire: w, inbox: inbox, keyedBy: c.theirExchange}
 	m.life, m.leave = context.WithCancel(c.life)
 	return m, nil
 }
@@ -55,42 +61,10 @@ func (c *conn) Declare(ctx context.Context, group driver.Address) error {
 		return err
 	}
 	defer m.leave()
-	// What waits in the backlog is older than what the bindings will bring, so
-	// it goes first, in case the group turns out to be ordered.
-	var inherits bool
-	err = m.declareGroup(ctx, group, func() (err error) {
-		if inherits, err = m.inheritsBacklog(ctx, group); inherits {
-			err = m.takeBacklog(ctx, true)
-		}
-		return err
-	})
-	if err != nil || !inherits {
-		return err
+	if err = m.declareGroup(ctx, group, func() error { return nil }); err == nil {
+		_, err = m.reserveBacklog(ctx)
 	}
-	return classify(m.takeBacklog(ctx, false))
-}
-
-// inheritsBacklog reports whether there is a backlog, and the group is so new
-// that it would land ahead of all else. An older group's members take it themselves.
-func (m *member) inheritsBacklog(ctx context.Context, group driver.Address) (bool, error) {
-	if m.backlog == "" {
-		return false, nil
-	}
-	backlog, err := m.wire.Inspect(ctx, m.backlog)
-	if err != nil || backlog.Messages+backlog.Consumers == 0 {
-		return false, err
-	}
-	marker, _ := m.client.modeMarker(driver.Intake{Address: group})
-	if err := m.wire.Do(ctx, marker.find); err == nil || refused(err, amqp.AccessRefused) {
-		return false, nil
-	} else if !missing(err) {
-		return false, err
-	}
-	if _, err := m.awaitVacancy(ctx, m.backlog); err != nil { // another replica may be declaring the group too
-		return false, err
-	}
-	own, err := m.wire.Inspect(ctx, m.queue)
-	return err == nil && own.Messages == 0, err
+	return classify(err)
 }
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
@@ -102,6 +76,9 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 		return nil, err
 	}
 	r, err := m.join(ctx, intake)
+	if refusesTimeout(err) {
+		r, err = m.join(ctx, intake)
+	}
 	if err != nil {
 		m.leave()
 		return nil, classify(err)
@@ -134,7 +111,8 @@ func (m *member) declareGroup(ctx context.Context, group driver.Address, beforeB
 	p := m.client.place(group)
 	backlog, needs := m.client.backlog(group.Topic)
 	needs = append(needs, p.needs...)
-	bindings := m.client.topic(group.Topic).bind(p.queue)
+	topic := m.client.topic(group.Topic)
+	bindings := topic.bind(p.queue)
 	m.queue, m.backlog = p.queue, backlog
 
 	restricted, err := ensure(ctx, m.wire, needs[:len(needs)-len(bindings)]...)
@@ -147,11 +125,20 @@ func (m *member) declareGroup(ctx context.Context, group driver.Address, beforeB
 	if _, err = ensure(ctx, m.wire, bindings...); restricted && refused(err, amqp.AccessRefused) {
 		return nil // provisioned with the queue
 	}
-	m.bindings = bindings
-	return err
+	if m.bindings = bindings; err != nil {
+		return err
+	}
+	for tries := 1; ; tries++ {
+		switch _, err = ensure(ctx, m.wire, enrolment(topic, p.queue)...); {
+		case errors.Is(err, driver.ErrDenied): // only guests need it
+			return nil
+		case !missing(err) || tries == 2: // it may have gone with another group just then
+			return err
+		}
+	}
 }
 
-// fixMode records the group's mode, or fails if it has the other one.
+// fixMode records the group's mode, or fails if it has the other one. A guest only checks.
 func (m *member) fixMode(ctx context.Context, intake driver.Intake) error {
 	if m.client.place(intake.Address).theirs {
 		return nil
@@ -159,6 +146,13 @@ func (m *member) fixMode(ctx context.Context, intake driver.Intake) error {
 	ordered := intake.Mode == driver.Ordered
 	marker, anchor := m.client.modeMarker(intake)
 	baton := m.client.batonQueue(m.queue)
+	if intake.Guest && missing(m.wire.Do(ctx, marker.find)) {
+		if !ordered {
+			return nil
+		}
+		_, err := ensure(ctx, m.wire, baton)
+		return err
+	}
 	err := m.wire.Do(ctx, marker.declare)
 	conflict := refused(err, amqp.PreconditionFailed)
 	if err == nil && anchor.toExchange {
@@ -170,18 +164,7 @@ func (m *member) fixMode(ctx context.Context, intake driver.Intake) error {
 	case err == nil:
 		_, err = ensure(ctx, m.wire, anchor)
 	case refused(err, amqp.AccessRefused):
-		// This user cannot see the marker's type, but only an ordered group has a baton.
-		err = m.wire.Do(ctx, baton.find)
-		switch {
-		case !ordered && (missing(err) || refused(err, amqp.AccessRefused)):
-			err = nil
-		case !ordered:
-			conflict = err == nil
-		case missing(err) && m.wire.Do(ctx, marker.find) == nil:
-			conflict = true
-		default:
-			_, err = ensure(ctx, m.wire, baton)
-		}
+		conflict, err = m.inferMode(ctx, ordered, marker, baton)
 	}
 	if !conflict {
 		return err
@@ -193,28 +176,57 @@ func (m *member) fixMode(ctx context.Context, intake driver.Intake) error {
 	return fmt.Errorf("%w: group %q of topic %q is %s, and a group cannot change mode", driver.ErrInvalid, intake.Group, intake.Topic, has)
 }
 
-func (m *member) joinPrivate(ctx context.Context, intake driver.Intake) (r driver.Receiver, err error) {
-	topic := m.client.topic(intake.Topic)
-	m.queue = privatePrefix(topic) + rand.Text()
-	m.bindings = topic.bind(m.queue)
-	own := queue{name: m.queue, exclusive: true, args: m.client.withTimeout(amqp.Table{"x-queue-type": "classic"})}
-	if _, err = ensure(ctx, m.wire, append(topic.needs, own)...); err == nil {
-		_, err = ensure(ctx, m.wire, m.bindings...)
+// inferMode is for a user who cannot see the marker's type, and reports a
+// conflict. Only an ordered group has both a marker and a baton.
+func (m *member) inferMode(ctx context.Context, ordered bool, marker exchange, baton queue) (bool, error) {
+	switch err := m.wire.Do(ctx, baton.find); {
+	case err == nil:
+		return !ordered && !missing(m.wire.Do(ctx, marker.find)), nil
+	case missing(err) && ordered:
+		return false, fmt.Errorf("%w: %w: the group's mode is not ordered, and this user may not set it; have an administrator run Provision with WithOrdering",
+			driver.ErrInvalid, driver.ErrDenied)
+	case missing(err), refused(err, amqp.AccessRefused):
+		return false, nil
+	default:
+		return false, err
 	}
-	if err == nil {
-		r, err = m.joinShared(ctx, intake.Window, true)
-	}
-	if err != nil && !refused(err, amqp.AccessRefused) {
-		m.client.spawn(func() { _ = m.deleteQueue() })
-	}
-	return r, err
 }
 
-func (m *member) deleteQueue() error {
-	return m.wire.Do(m.client.life, func(ch *amqp.Channel) error {
-		_, err := ch.QueueDelete(m.queue, false, false, false)
-		return err
-	})
+// consume starts a consumer. AMQP does not tell a queue's type, so one that takes
+// no timeout is known by its refusal, which is the end of the channel.
+func (m *member) consume(ctx context.Context, channel *wire.Consumer, queue, name string, prefetch int) error {
+	var args amqp.Table
+	if _, untimed := m.client.untimed.Load(queue); !untimed && m.client.queueType == quorum && !strings.HasPrefix(queue, privateStem) {
+		args = m.client.consumerArgs()
+	}
+	err := channel.Consume(ctx, queue, name, prefetch, args)
+	if refusesTimeout(err) {
+		m.client.untimed.Store(queue, true)
+	}
+	return err
+}
+
+func refusesTimeout(err error) bool {
+	code, text := wire.Refusal(err)
+	return code == amqp.PreconditionFailed && strings.Contains(text, "invalid arg '"+consumerTimeoutArg)
+}
+
+var (
+	consumerLimitText   = regexp.MustCompile(`reached maximum \((\d+)\) of consumers per channel`)
+	consumerTimeoutText = regexp.MustCompile(`Timeout value used: (\d+) ms`)
+)
+
+// diagnose learns from, or gives the remedy for, a limit that the broker tells only by enforcing it.
+func (c *conn) diagnose(err error) error {
+	_, text := wire.Refusal(err)
+	if match := consumerLimitText.FindStringSubmatch(text); match != nil {
+		limit, _ := strconv.ParseInt(match[1], 10, 64)
+		c.maxConsumers.Store(max(limit, 1))
+	}
+	if match := consumerTimeoutText.FindStringSubmatch(text); match != nil {
+		return fmt.Errorf("%w: the broker's consumer timeout is below msg_timeout; raise it, or set msg_timeout=%sms: %w", driver.ErrUnavailable, match[1], err)
+	}
+	return classify(err)
 }
 
 // start runs a task until the member leaves. Its failure is the member's.
@@ -225,7 +237,7 @@ func (m *member) start(task func(context.Context) error) {
 		defer m.failing.Unlock()
 		if err != nil && m.life.Err() == nil {
 			m.leave()
-			m.inbox.Fail(classify(err))
+			m.inbox.Fail(m.client.diagnose(err))
 		}
 	}))
 }
@@ -247,7 +259,7 @@ func (m *member) keepUp(ctx context.Context, mayTake func() bool) error {
 		if !mayTake() {
 			continue
 		}
-		switch err := m.takeBacklog(ctx, false); {
+		switch err := m.takeBacklog(ctx); {
 		case missing(err):
 			return err
 		case err == nil, ctx.Err() != nil, m.wire.Broken():

@@ -2,11 +2,13 @@ package rabbit
 
 import (
 	"context"
-	"errors"
 	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/backoff"
@@ -15,37 +17,22 @@ import (
 
 const (
 	// orderedPrefetch is the least that an ordered member takes from the broker,
-	// whatever its window. A quorum queue lines returned messages up behind those
-	// returned earlier, so each member must take all that the last one left.
+	// whatever its window, and what a baton that names no number stands for.
 	orderedPrefetch = 256
 
 	// vacancyWait bounds the wait for the last member's consumer to go. One whose
 	// node has died is counted until the node is back, though it holds nothing.
 	vacancyWait = 3 * time.Second
-
-	batonInterval = 10 * time.Second
-	pollInterval  = 20 * time.Millisecond
 )
-
-var errTurnLost = errors.New("RabbitMQ has given the ordered group's turn to another member")
 
 // ordered is a member of an ordered group. The members take turns, and only the
 // one whose turn it is consumes.
-//
-// The group's own queue cannot have a single active consumer, because it may be
-// declared before its mode is known. A second queue has one instead, and holds a
-// baton: a message that tells that consumer that it is the active one.
 type ordered struct {
 	*member
-	prefetch int
-
-	batonQueue string
-	batons     *wire.Consumer
-	lastBaton  atomic.Uint64 // its tag
-	gotBaton   chan struct{}
-	turn       chan struct{} // closed when the member's turn has come
-	caughtUp   atomic.Bool   // with the topic's backlog
-	opened     chan struct{} // the window
+	turns    *turns
+	prefetch int           // the least that it takes
+	caughtUp atomic.Bool   // with the topic's backlog
+	opened   chan struct{} // the window
 
 	mu     sync.Mutex
 	feed   *feed // nil while the member does not consume
@@ -55,84 +42,18 @@ type ordered struct {
 var _ driver.Rewinder = (*ordered)(nil)
 
 func (m *member) joinOrdered(ctx context.Context, window int) (_ driver.Receiver, err error) {
-	o := &ordered{
-		member: m, window: window, prefetch: min(max(window, orderedPrefetch), math.MaxUint16),
-		batonQueue: m.client.batonQueue(m.queue).name,
-		gotBaton:   make(chan struct{}, 1), turn: make(chan struct{}), opened: make(chan struct{}, 1),
-	}
-	if o.batons, err = m.wire.NewConsumer(ctx, o); err != nil {
+	o := &ordered{member: m, window: window, prefetch: min(max(window, orderedPrefetch), math.MaxUint16), opened: make(chan struct{}, 1)}
+	if o.turns, err = m.joinTurns(ctx, o.prefetch); err != nil {
 		return nil, err
 	}
-	if err := o.batons.Consume(ctx, o.batonQueue, "mq-baton", orderedPrefetch); err != nil {
-		m.client.spawn(o.batons.Close)
-		return nil, err
-	}
-	m.start(o.holdBaton)
-	m.start(o.supplyBatons)
-	m.start(o.consume)
+	m.start(o.run)
 	m.start(func(ctx context.Context) error { return m.keepUp(ctx, o.caughtUp.Load) })
 	return o, nil
 }
 
-// Deliver implements [wire.Handler] for batons.
-func (o *ordered) Deliver(baton *wire.Delivery) { o.lastBaton.Store(baton.Tag) }
-
-// Flush implements [wire.Handler] for batons.
-func (o *ordered) Flush() { nudge(o.gotBaton) }
-
-// holdBaton acknowledges all batons but the latest, which the next member will get.
-func (o *ordered) holdBaton(ctx context.Context) error {
-	for held := uint64(1); ; {
-		select {
-		case <-o.gotBaton:
-		case <-o.batons.Done():
-			return o.batons.Err()
-		case <-ctx.Done():
-			return nil
-		}
-		latest := o.lastBaton.Load()
-		if latest > 0 && !isClosed(o.turn) {
-			close(o.turn)
-		}
-		if latest > held {
-			o.batons.Settle(wire.Settlement{Tag: latest - 1, Multiple: true})
-			held = latest
-		}
-	}
-}
-
-// supplyBatons sends one at once, in case there is none, and then fresh ones,
-// so that none is held for as long as the broker's consumer timeout. They also
-// show whether the turn is still ours: a partition can move it unannounced.
-func (o *ordered) supplyBatons(ctx context.Context) error {
-	var held uint64     // when the last one was sent
-	var dueBy time.Time // when that one must have come back
-	for failures := 0; ; {
-		latest := o.lastBaton.Load()
-		if held > 0 && latest == held && time.Now().After(dueBy) {
-			return errTurnLost
-		}
-		pause := min(o.client.consumerTimeout/4, batonInterval)
-		if _, err := o.client.forward(ctx, o.batonQueue, wire.Message{}); err == nil {
-			if failures = 0; latest != held {
-				held, dueBy = latest, time.Now().Add(o.client.WriteTimeout)
-			}
-		} else if ctx.Err() == nil {
-			failures++
-			pause = backoff.Reconnect.After(failures)
-			if backoff.WorthLogging(failures) {
-				o.client.Logger.Warn("mq: cannot renew an ordered group's baton", "queue", o.batonQueue, "error", err)
-			}
-		}
-		if backoff.Sleep(ctx, pause) != nil {
-			return nil
-		}
-	}
-}
-
-// consume waits for the member's turn, and then reads from one feed after another.
-func (o *ordered) consume(ctx context.Context) error {
-	if err := waitFor(ctx, o.turn); err != nil {
+// run waits for the member's turn, and then reads from one feed after another.
+func (o *ordered) run(ctx context.Context) error {
+	if err := waitFor(ctx, o.turns.come); err != nil {
 		return err
 	}
 	for source := driver.Source(1); ; source++ {
@@ -145,6 +66,7 @@ func (o *ordered) consume(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
+		f.crashes = &o.turns.crashes
 		f.fitWindow(o.prefetch)
 		o.use(f)
 		if err := o.read(ctx, f); err != nil {
@@ -176,13 +98,34 @@ func (o *ordered) use(f *feed) {
 // read returns nil when the consumer timeout is near. mq may say so, but it does
 // not know how long the feed has held a message back.
 func (o *ordered) read(ctx context.Context, f *feed) error {
-	if _, err := o.awaitVacancy(ctx, o.queue); err != nil {
+	own, err := o.awaitVacancy(ctx, o.queue)
+	if err != nil {
 		return err
 	}
-	if err := o.readBacklog(ctx, f); err != nil || o.overdue(f) {
-		return err
+	var heir bool
+	var backlog amqp.Queue
+	if o.backlog != "" {
+		if heir, err = o.inherit(ctx); heir {
+			backlog, err = o.awaitVacancy(ctx, o.backlog)
+		}
+		if err != nil {
+			return err
+		}
 	}
-	if err := f.Consume(ctx, o.queue, f.nextName(), o.prefetch); err != nil {
+	prefetch := o.turns.begin(ctx, o.prefetch, max(own.Messages, backlog.Messages))
+	if heir {
+		if err := o.readBacklog(ctx, f, prefetch, isBlank(backlog)); err != nil || o.overdue(f) {
+			return err
+		}
+	}
+	if isBlank(own) {
+		taken, err := o.proveVacancy(ctx, f)
+		if err != nil {
+			return err
+		}
+		prefetch -= taken
+	}
+	if _, err := f.consume(ctx, o.queue, prefetch); err != nil {
 		return err
 	}
 	o.caughtUp.Store(true)
@@ -194,53 +137,89 @@ func (o *ordered) read(ctx context.Context, f *feed) error {
 	return nil
 }
 
-// readBacklog consumes the topic's backlog where it lies. Moved to the group's
-// queue, it would land behind newer messages.
-func (o *ordered) readBacklog(ctx context.Context, f *feed) error {
-	if o.backlog == "" {
-		return nil
-	}
-	vacant, err := o.awaitVacancy(ctx, o.backlog)
-	if err != nil {
-		return err
-	}
+// readBacklog consumes the topic's backlog where it lies, even if that looks
+// empty: only a consumer can be sure. With doubtful set, so is its vacancy.
+func (o *ordered) readBacklog(ctx context.Context, f *feed, prefetch int, doubtful bool) error {
+	name, err := f.consume(ctx, o.backlog, prefetch)
 	began := time.Now()
-	for name, wasEmpty := "", true; !o.overdue(f); {
-		state, err := o.wire.Inspect(ctx, o.backlog)
-		empty := state.Messages == 0
-		switch {
-		case err != nil, empty && name == "":
-			return err
-		case name == "":
-			name = f.nextName()
-			err = f.Consume(ctx, o.backlog, name, o.prefetch)
-		case !vacant && !f.HasDelivered() && time.Since(began) > vacancyWait:
-			return f.cancel(ctx, name) // that consumer is alive: another group is taking the backlog
-		case empty && wasEmpty: // so no delivery is on its way, to be returned out of order
-			err, name = f.cancel(ctx, name), ""
+	// After two looks no delivery is on its way, to be returned out of order.
+	for looks := 0; err == nil && looks < 2; {
+		if o.overdue(f) {
+			return nil
 		}
-		if wasEmpty = empty; err == nil {
+		f.mu.Lock()
+		active, full := slices.MaxFunc([]time.Time{began, f.heard}, time.Time.Compare), len(f.loans) >= prefetch
+		f.mu.Unlock()
+		var drained bool
+		if drained, err = o.drained(ctx, f.Consumer, active); drained && !full {
+			looks++
+		} else {
+			looks = 0
+		}
+		if err == nil && looks < 2 {
 			err = f.pause(ctx, pollInterval)
 		}
-		if err != nil {
-			return err
-		}
 	}
-	return nil
+	if err == nil {
+		err = f.cancel(ctx, name)
+	}
+	if err != nil || !doubtful || f.HasDelivered() {
+		return err
+	}
+	// The consumer that was counted may have been the last member's.
+	state, err := o.awaitVacancy(ctx, o.backlog)
+	if err != nil || state.Messages == 0 {
+		return err
+	}
+	return o.readBacklog(ctx, f, prefetch, false)
 }
 
 // awaitVacancy waits for a queue to take back what its last consumer left.
-func (m *member) awaitVacancy(ctx context.Context, queue string) (vacant bool, err error) {
-	for deadline := time.Now().Add(vacancyWait); time.Now().Before(deadline); {
-		state, err := m.wire.Inspect(ctx, queue)
-		if err != nil || state.Consumers == 0 {
-			return err == nil, err
-		}
-		if err := backoff.Sleep(ctx, pollInterval); err != nil {
-			return false, err
-		}
+func (o *ordered) awaitVacancy(ctx context.Context, queue string) (amqp.Queue, error) {
+	state, err := o.client.inspectUntil(ctx, o.wire, queue, vacancyWait, func(state amqp.Queue) bool { return state.Consumers == 0 })
+	if refused(err, amqp.AccessRefused) { // a user who may not look must assume the worst
+		return amqp.Queue{Messages: math.MaxInt}, backoff.Sleep(ctx, vacancyWait)
 	}
-	return false, nil
+	return state, err
+}
+
+// proveVacancy waits again, as a consumer of one message, which is set aside. If
+// that has been delivered before, the last member had gone and it is the oldest,
+// so it counts as taken. A new one goes back, behind all that that member left.
+func (o *ordered) proveVacancy(ctx context.Context, f *feed) (taken int, err error) {
+	f.mu.Lock()
+	f.scout = consumerName(f.consumers + 1)
+	f.mu.Unlock()
+	name, err := f.consume(ctx, o.queue, 1)
+	if err != nil {
+		return 0, err
+	}
+	state, err := o.client.inspectUntil(ctx, o.wire, o.queue, o.client.WriteTimeout, func(state amqp.Queue) bool { return state.Consumers > 0 })
+	if err == nil && state.Consumers > 1 {
+		state, err = o.client.inspectUntil(ctx, o.wire, o.queue, vacancyWait, func(state amqp.Queue) bool { return state.Consumers == 1 })
+	}
+	if err == nil && state.Consumers == 0 {
+		err = errUncounted(o.queue)
+	}
+	if err == nil {
+		err = f.cancel(ctx, name)
+	}
+	f.mu.Lock()
+	aside := f.aside
+	f.scout, f.aside = "", nil
+	f.mu.Unlock()
+	switch {
+	case err != nil || aside == nil:
+		return 0, err
+	case aside.Redelivered:
+		f.Deliver(aside)
+		f.Flush()
+		return 1, nil
+	}
+	f.settling.Lock()
+	defer f.settling.Unlock()
+	f.send([]wire.Settlement{{Tag: aside.Tag, Requeue: true}})
+	return 0, nil
 }
 
 func (o *ordered) overdue(f *feed) bool {
@@ -279,7 +258,7 @@ func (o *ordered) closeFeed(ctx context.Context, f *feed) error {
 		return nil
 	}
 	f.acknowledgeAll()
-	return f.sync(ctx, o.batonQueue)
+	return f.sync(ctx, o.turns.queue)
 }
 
 func (o *ordered) current() *feed {
@@ -289,8 +268,17 @@ func (o *ordered) current() *feed {
 }
 
 func (o *ordered) Ack(receipts []driver.Receipt) {
-	if f := o.current(); f != nil {
-		f.settle(receipts, nil)
+	f := o.current()
+	if f == nil {
+		return
+	}
+	// The count goes first, lest a crash leave it to the next message.
+	progress := o.turns.crashes.Load() > 0 && f.includesOldest(receipts)
+	if progress {
+		o.turns.clearCrashes()
+	}
+	if f.settle(receipts, nil); progress {
+		f.acknowledgeAll()
 	}
 }
 
@@ -321,8 +309,9 @@ func (o *ordered) Close(ctx context.Context) error {
 		f.mute()
 		f.acknowledgeAll()
 	}
+	crashes := o.turns.dropTally() // now, in case the client does not wait for the rest
 	return o.quit(ctx, func(ctx context.Context) error {
-		defer o.batons.Close()
+		defer o.turns.pass(ctx, crashes)
 		if f := o.current(); f != nil {
 			return o.closeFeed(ctx, f)
 		}

@@ -2,6 +2,7 @@ package rabbit_test
 
 import (
 	"context"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -180,4 +181,22 @@ func TestUnfinishedBacklogStaysAheadOfNewerMessages(t *testing.T) {
 			expectIDs(t, subscribe(t, c, topic, "g", nil, mq.WithOrdering()), ids[1:]...)
 		})
 	}
+}
+
+func TestOrderHoldsWhenAGroupIsEnsuredUnderLoad(t *testing.T) {
+	c, topic := open(t, sharedURL(t)), uniqueName()
+	publish(t, c, topic, mq.Message{ID: "0", Key: "k"})
+	ensured := make(chan error, 1)
+	go func() { ensured <- c.EnsureGroup(t.Context(), topic, "g") }()
+	ids := []string{"0"}
+	for after := 0; after < 5; after += len(ensured) {
+		ids = append(ids, strconv.Itoa(len(ids)))
+		publish(t, c, topic, mq.Message{ID: ids[len(ids)-1], Key: "k"})
+	}
+	must(t, <-ensured)
+
+	later := subscribe(t, c, topic, "later", nil)
+	expectIDs(t, subscribe(t, c, topic, "g", nil, mq.WithOrdering()), ids...)
+	publish(t, c, topic, mq.Message{ID: "new"})
+	expectIDs(t, later, "new")
 }

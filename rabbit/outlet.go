@@ -31,6 +31,7 @@ type outlet struct {
 	client       *conn
 	electionEnds time.Time
 	known        atomic.Pointer[knowledge]
+	stock        atomic.Pointer[rungStock] // nil unless the broker has refused a rung
 
 	mu    sync.Mutex
 	main  *lane
@@ -50,13 +51,15 @@ type knowledge struct {
 type destination struct {
 	driver.Address
 	delayed bool
+	keyed   bool // and undelayed, so it has an order
 }
 
 // route is the way to a destination.
 type route struct {
 	place
 	*declaration
-	word       string       // names the destination in the ladder
+	word       string       // names the destination in the ladder, once it is declared
+	refusable  bool         // it may lead to a queue whose refusal matters
 	ifReturned []resource   // are not declared unless a message comes back
 	proven     atomic.Bool  // a message has gone this way without closing its channel
 	refusedAt  atomic.Int64 // when a queue last refused a message twice, in Unix nanoseconds
@@ -104,15 +107,15 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if r := k.routes[to]; r != nil && r.stands() {
-		if again := r.dueAgain(); again && r.theirs { // it has a relay
-			o.declareDelayed(nil, r.needs)
-		} else if again {
-			o.declare(r.needs)
+		if r.dueAgain() {
+			o.begin(func(ctx context.Context) error {
+				_, err := o.declareRelayed(ctx, r.place)
+				return err
+			})
 		}
 		return r
 	}
-	r := &route{place: o.client.place(to.Address)}
-	r.word = ladder.Word(r.name)
+	r := &route{place: o.client.place(to.Address), refusable: to.Group != "" || !listenersOnly(to.Topic)}
 	if to.Group == "" {
 		_, backlog := o.client.backlog(to.Topic)
 		if all := slices.Concat(backlog, r.needs); to.delayed || r.theirs {
@@ -122,11 +125,20 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 		}
 	}
 	if to.delayed {
-		r.needs = append(r.needs, r.relay()...)
-		r.declaration = o.declareDelayed(nil, r.needs)
+		r.declaration = o.begin(func(ctx context.Context) (err error) {
+			r.word, err = o.declareRelayed(ctx, r.place)
+			return err
+		})
 		r.again = time.Now().Add(recheckDelayed)
 	} else {
-		r.declaration = o.declare(r.needs)
+		r.declaration = o.begin(func(ctx context.Context) error {
+			if to.keyed && r.ifReturned != nil { // a later message could overtake one that came back
+				if err := o.client.ensure(ctx, r.ifReturned); !cannotCreate(err) {
+					return err
+				}
+			}
+			return o.client.ensure(ctx, r.needs)
+		})
 	}
 	k.routes[to] = r
 	return r
@@ -169,15 +181,30 @@ func (k *knowledge) has(path ladder.Path) bool {
 	return true
 }
 
-// declare uses the consuming connection, which no alarm blocks.
 func (o *outlet) declare(needs []resource) *declaration {
-	return o.begin(func(ctx context.Context) error {
-		w, err := o.client.control.Get(ctx)
-		if err == nil {
-			_, err = ensure(ctx, w, needs...)
-		}
-		return err
-	})
+	return o.begin(func(ctx context.Context) error { return o.client.ensure(ctx, needs) })
+}
+
+// ensure uses the consuming connection, which no alarm blocks.
+func (c *conn) ensure(ctx context.Context, needs []resource) error {
+	w, err := c.control.Get(ctx)
+	if err == nil {
+		_, err = ensure(ctx, w, needs...)
+	}
+	return err
+}
+
+// declareRelayed returns the word that leads from the ladder to a place: through
+// its relay, or straight there if that cannot be had.
+func (o *outlet) declareRelayed(ctx context.Context, p place) (word string, err error) {
+	if err := o.client.ensure(ctx, p.needs); err != nil {
+		return "", err
+	}
+	relay, needs := p.relay()
+	if err = o.client.annex.ensure(ctx, needs); cannotCreate(err) && !p.theirs {
+		return ladder.Word(p.name), nil
+	}
+	return ladder.Word(relay), err
 }
 
 // declareDelayed is for what may hold a queue that dead-letters.

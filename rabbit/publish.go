@@ -20,8 +20,8 @@ import (
 )
 
 const (
-	// dyingTime is enough for the broker to unbind a queue that is going.
-	dyingTime = 200 * time.Millisecond
+	// startingTime is enough for the broker to start a queue.
+	startingTime = time.Second
 	// refusalTime is how long a topic counts as having a full queue.
 	refusalTime = time.Minute
 )
@@ -32,7 +32,8 @@ type shipment struct {
 	knowledge *knowledge
 	parcels   []parcel
 	wire      []wire.Publication // for the parcels that are being sent, in step with them
-	ways      []*route           // likewise
+	// stopped has the keys with a message that mq will resend, which none may overtake.
+	stopped map[sequence]bool
 }
 
 type parcel struct {
@@ -60,9 +61,9 @@ func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	s.plan(batch)
 	ready := s.readyFirst()
 	s.send(ready)
-	s.send(awaitDeclarations(ctx, s.parcels[len(ready):]))
+	s.send(s.awaitDeclarations(ctx, s.parcels[len(ready):]))
 	clear(s.parcels)
-	*s = shipment{parcels: s.parcels[:0], wire: s.wire, ways: s.ways}
+	*s = shipment{parcels: s.parcels[:0], wire: s.wire}
 	shipments.Put(s)
 }
 
@@ -73,9 +74,10 @@ func (s *shipment) plan(batch []*driver.Outgoing) {
 	for _, m := range batch {
 		p := parcel{Outgoing: m}
 		if !m.DueAt.IsZero() {
-			p.path = ladder.For(time.Until(m.DueAt))
+			p.path = s.pathFor(s.knowledge, m)
 		}
-		to := destination{m.To, p.path != ladder.Path{}}
+		_, keyed := p.sequence()
+		to := destination{m.To, p.path != ladder.Path{}, keyed}
 		if way == nil || to != last {
 			way, last = s.route(s.knowledge, to), to
 		}
@@ -87,34 +89,37 @@ func (s *shipment) plan(batch []*driver.Outgoing) {
 }
 
 // readyFirst moves to the front, and returns, the parcels that need wait for no
-// declaration. Each route's undelayed messages stay in order.
+// declaration. Each address's undelayed messages stay in order.
 func (s *shipment) readyFirst() []parcel {
 	var waiting []parcel
-	var late map[*route]bool
+	var late map[driver.Address]bool
 	ready := s.parcels[:0]
 	for _, p := range s.parcels {
-		if len(p.pending) == 0 && !late[p.route] && p.route.succeeded() {
+		if len(p.pending) == 0 && !late[p.To] && p.route.succeeded() {
 			ready = append(ready, p)
 			continue
 		}
 		if late == nil {
-			late = map[*route]bool{}
+			late = map[driver.Address]bool{}
 		}
-		waiting, late[p.route] = append(waiting, p), true
+		if waiting = append(waiting, p); p.path == (ladder.Path{}) {
+			late[p.To] = true
+		}
 	}
 	copy(s.parcels[len(ready):], waiting)
 	return ready
 }
 
 // awaitDeclarations fails and drops the parcels that have no way.
-func awaitDeclarations(ctx context.Context, parcels []parcel) []parcel {
+func (s *shipment) awaitDeclarations(ctx context.Context, parcels []parcel) []parcel {
 	return slices.DeleteFunc(parcels, func(p parcel) bool {
 		p.Err = p.route.wait(ctx)
 		for _, d := range p.pending {
 			if p.Err == nil {
-				p.Err = d.wait(ctx)
+				p.Err = s.awaitRung(ctx, d, p)
 			}
 		}
+		s.stopIfResent(&p)
 		return p.Err != nil
 	})
 }
@@ -140,12 +145,16 @@ func (s *shipment) send(rest []parcel) {
 }
 
 func (s *shipment) sendTogether(parcels []parcel, alone bool) {
-	s.wire, s.ways = s.wire[:0], s.ways[:0]
+	s.wire = s.wire[:0]
 	for i := range parcels {
 		p := &parcels[i]
+		if key, ordered := p.sequence(); ordered && s.stopped[key] {
+			p.Err = errBehindResend
+			continue
+		}
 		var m wire.Message
 		if m, p.Err = s.encode(p); p.Err == nil {
-			s.wire, s.ways = append(s.wire, wire.Publication{Message: m}), append(s.ways, p.route)
+			s.wire = append(s.wire, wire.Publication{Message: m})
 		}
 	}
 	if alone {
@@ -153,23 +162,25 @@ func (s *shipment) sendTogether(parcels []parcel, alone bool) {
 	} else {
 		s.publish(s.wire)
 	}
-	s.retryNacked()
-	results := s.wire
+	s.retryNacked(parcels)
+	results, failed := s.wire, false
 	for _, p := range parcels {
 		if p.Err != nil {
 			continue
 		}
 		err := results[0].Err
 		if results = results[1:]; err != nil {
-			p.Err = s.explain(p, err, alone)
+			p.Err, failed = s.explain(p, err, alone), true
 		}
 		if alone && (p.Err == nil || errors.Is(p.Err, driver.ErrRejected)) {
 			p.route.proven.Store(true)
 			s.knowledge.largest.Store(max(s.knowledge.largest.Load(), int64(len(p.Body))))
 		}
 	}
+	if failed {
+		s.keepOrder(parcels)
+	}
 	clear(s.wire)
-	clear(s.ways)
 }
 
 func (s *shipment) publishAlone(way *route) {
@@ -184,25 +195,39 @@ func (s *shipment) publishAlone(way *route) {
 	s.publishApart(s.wire)
 }
 
-// retryNacked gives messages to a topic a second try, because a broadcast
-// subscriber's queue refuses them as it dies. The topic's other queues get them
-// twice, so a topic whose refusals have proved real gets no such try.
-func (s *shipment) retryNacked() {
+// retryNacked gives messages a second try, because a queue refuses them until it
+// runs, and of those who declare it at once, all but one are answered, and bind
+// it, before then. A topic's other queues get them twice, so a destination whose
+// refusals have proved real gets no such try. Nor does a message that was overtaken.
+func (s *shipment) retryNacked(parcels []parcel) {
+	if !slices.ContainsFunc(s.wire, func(m wire.Publication) bool { return errors.Is(m.Err, wire.ErrNacked) }) {
+		return
+	}
+	sent := slices.DeleteFunc(slices.Clone(parcels), func(p parcel) bool { return p.Err != nil }) // in step with s.wire
 	var indexes []int
-	var again []wire.Publication
-	for i, way := range s.ways {
-		toTopic := way.queue == "" && s.wire[i].Exchange != ladderName
-		if toTopic && errors.Is(s.wire[i].Err, wire.ErrNacked) && time.Since(time.Unix(0, way.refusedAt.Load())) > refusalTime {
-			indexes, again = append(indexes, i), append(again, s.wire[i])
+	overtaken := map[sequence]bool{}
+	for i, p := range slices.Backward(sent) {
+		key, ordered := p.sequence()
+		switch {
+		case !errors.Is(s.wire[i].Err, wire.ErrNacked):
+			overtaken[key] = overtaken[key] || ordered
+		case p.path != ladder.Path{}, !p.route.refusable, ordered && overtaken[key]:
+		case time.Since(time.Unix(0, p.route.refusedAt.Load())) > refusalTime:
+			indexes = append(indexes, i)
 		}
 	}
-	if again == nil || backoff.Sleep(s.client.life, dyingTime) != nil {
+	if indexes == nil || backoff.Sleep(s.client.life, startingTime) != nil {
 		return
+	}
+	slices.Reverse(indexes)
+	again := make([]wire.Publication, len(indexes))
+	for j, i := range indexes {
+		again[j] = s.wire[i]
 	}
 	s.publishApart(again)
 	for j, i := range indexes {
 		if err := again[j].Err; errors.Is(err, wire.ErrNacked) {
-			s.ways[i].refusedAt.Store(time.Now().UnixNano())
+			sent[i].route.refusedAt.Store(time.Now().UnixNano())
 		} else if !errors.Is(err, wire.ErrNotSent) {
 			s.wire[i].Err = err
 		}
@@ -211,10 +236,9 @@ func (s *shipment) retryNacked() {
 
 func (s *shipment) encode(p *parcel) (m wire.Message, err error) {
 	m = wire.Message{Exchange: p.route.exchange, Key: p.route.key, Body: p.Body}
-	if m.Properties, err = header.Encode(&p.Message); err != nil {
+	if m.Properties, err = s.properties(p); err != nil {
 		return m, err
 	}
-	m.ContentType = cmp.Or(m.ContentType, s.client.contentType)
 	if p.route.theirs && !p.Timestamp.IsZero() {
 		m.Timestamp = p.Timestamp.Unix()
 	}
@@ -230,6 +254,22 @@ func (s *shipment) encode(p *parcel) (m wire.Message, err error) {
 	return m, nil
 }
 
+// properties leaves out what does not fit, if the message is one to salvage.
+func (s *shipment) properties(p *parcel) (wire.Properties, error) {
+	for m := &p.Message; ; {
+		properties, err := header.Encode(m)
+		properties.ContentType = cmp.Or(properties.ContentType, s.client.contentType)
+		if !p.Salvage || err == nil && s.Fits(&properties) {
+			return properties, err
+		}
+		smaller, shrunk := header.Shrink(*m)
+		if !shrunk {
+			return properties, err
+		}
+		m = &smaller
+	}
+}
+
 // explain says what became of a message that was not confirmed.
 func (s *shipment) explain(p parcel, err error, alone bool) error {
 	code, text := wire.Refusal(err)
@@ -241,6 +281,8 @@ func (s *shipment) explain(p parcel, err error, alone bool) error {
 	case errors.Is(err, wire.ErrNacked) && p.path != ladder.Path{}:
 		// A rung is never full. Of those who declare it at once, all but one are answered before it runs.
 		verdict = driver.ErrUnavailable
+	case errors.Is(err, wire.ErrNacked) && !p.route.refusable:
+		return nil // by a listener that has died; the others have it
 	case errors.Is(err, wire.ErrNacked):
 		// A queue with no leader refuses a new channel's messages, as a full one does.
 		if p.route.proven.Load() || time.Now().After(s.electionEnds) {

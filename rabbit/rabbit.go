@@ -22,7 +22,6 @@ import (
 	"math"
 	"os"
 	"path/filepath"
-	"strings"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -142,12 +141,4 @@ func (l plainLogin) Response() string {
 		return "\x00guest\x00guest" // as every AMQP client reads a URL with no account
 	}
 	return "\x00" + l.user + "\x00" + l.password.Reveal()
-}
-
-// defaultMaxSize is max_message_size as a version of RabbitMQ comes.
-func defaultMaxSize(version string) int {
-	if strings.HasPrefix(version, "3.") {
-		return 128 << 20
-	}
-	return 16 << 20
 }

@@ -4,6 +4,8 @@ import (
 	"log/slog"
 	"net"
 	"net/url"
+	"strconv"
+	"sync/atomic"
 	"testing"
 
 	"github.com/mq/mq/driver"
@@ -13,34 +15,59 @@ import (
 // inbox is mq's side of a receiver, for tests that settle by hand.
 type inbox struct {
 	driver.Inbox
-	t        *testing.T
-	receipts chan driver.Receipt
+	t          *testing.T
+	doomed     atomic.Bool
+	deliveries chan driver.Delivery
 }
 
 func (in *inbox) Deliver(batch []driver.Delivery) {
 	for i := range batch {
-		in.receipts <- batch[i].Receipt
+		in.deliveries <- batch[i]
 	}
 }
 
-func (in *inbox) Fail(err error) { in.t.Error(err) }
+func (in *inbox) Fail(err error) {
+	if !in.doomed.Load() {
+		in.t.Error(err)
+	}
+}
+
+func (*inbox) Withdraw(driver.Source) <-chan struct{} {
+	settled := make(chan struct{})
+	close(settled)
+	return settled
+}
 
 func (in *inbox) take(count int) (receipts []driver.Receipt) {
 	in.t.Helper()
 	for range count {
-		receipts = append(receipts, next(in.t, in.receipts))
+		receipts = append(receipts, next(in.t, in.deliveries).Receipt)
 	}
 	return receipts
 }
 
 // receiveBacklog joins a new group that has so many messages waiting.
 func receiveBacklog(t *testing.T, mode driver.Mode, count, window int) (_ driver.Receiver, _ *inbox, ready func() int) {
-	address, group := sharedURL(t), driver.Address{Topic: uniqueName(), Group: "g"}
-	c := open(t, address)
+	return receiveAt(t, sharedURL(t), mode, count, window)
+}
+
+func receiveAt(t *testing.T, address string, mode driver.Mode, count, window int) (_ driver.Receiver, _ *inbox, ready func() int) {
+	group := fillGroup(t, address, count)
+	_, r, in := receive(t, address, driver.Intake{Address: group, Mode: mode, Window: window})
+	operator := dialStock(t, address)
+	return r, in, func() int { return operator.ready(group.Topic + ":g") }
+}
+
+func fillGroup(t *testing.T, address string, count int) driver.Address {
+	c, group := open(t, address), driver.Address{Topic: uniqueName(), Group: "g"}
 	must(t, c.EnsureGroup(t.Context(), group.Topic, group.Group))
 	messages, _ := numbered(count)
 	publish(t, c, group.Topic, messages...)
+	return group
+}
 
+// receive joins a group on a connection of its own.
+func receive(t *testing.T, address string, intake driver.Intake) (driver.Conn, driver.Receiver, *inbox) {
 	u, err := url.Parse(address)
 	must(t, err)
 	password, _ := u.User.Password()
@@ -50,11 +77,58 @@ func receiveBacklog(t *testing.T, mode driver.Mode, count, window int) (_ driver
 	})
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	in := &inbox{t: t, receipts: make(chan driver.Receipt, count)}
-	r, err := conn.Receive(t.Context(), driver.Intake{Address: group, Mode: mode, Window: window}, in)
+	in := &inbox{t: t, deliveries: make(chan driver.Delivery, 10_000)}
+	r, err := conn.Receive(t.Context(), intake, in)
 	must(t, err)
-	operator := dialStock(t, address)
-	return r, in, func() int { return operator.ready(group.Topic + ":g") }
+	return conn, r, in
+}
+
+func TestOnlyCrashesCountAgainstOrderedMessages(t *testing.T) {
+	address := sharedURL(t)
+	intake := driver.Intake{Address: fillGroup(t, address, 2), Mode: driver.Ordered, Window: 2}
+	expect := func(in *inbox, id string, count int) driver.Receipt {
+		t.Helper()
+		d := next(t, in.deliveries)
+		if d.ID != id || d.Redeliveries != count {
+			t.Fatalf("got message %s with %d redeliveries, want %s with %d", d.ID, d.Redeliveries, id, count)
+		}
+		return d.Receipt
+	}
+	const crashes = 3
+	for count := range crashes {
+		conn, _, in := receive(t, address, intake)
+		expect(in, "0", count)
+		in.doomed.Store(true)
+		must(t, conn.Close())
+	}
+
+	_, r, in := receive(t, address, intake)
+	first := expect(in, "0", crashes)
+	expect(in, "1", crashes)
+	r.(driver.Rewinder).Rewind(first.Source)
+	expect(in, "0", crashes)
+	must(t, r.Close(t.Context()))
+
+	_, r, in = receive(t, address, intake)
+	r.Ack([]driver.Receipt{expect(in, "0", crashes)})
+	must(t, r.Close(t.Context()))
+	_, _, in = receive(t, address, intake)
+	expect(in, "1", 0)
+}
+
+// A quorum queue puts returned messages behind those that were returned earlier.
+func TestOrderedMemberTakesAllThatAWiderOneLeft(t *testing.T) {
+	address := sharedURL(t)
+	group := fillGroup(t, address, 600)
+	for _, window := range []int{500, 1, 600} {
+		_, r, in := receive(t, address, driver.Intake{Address: group, Mode: driver.Ordered, Window: window})
+		for want := range window {
+			if d := next(t, in.deliveries); d.ID != strconv.Itoa(want) {
+				t.Fatalf("with a window of %d, got message %s, want %d", window, d.ID, want)
+			}
+		}
+		must(t, r.Close(t.Context()))
+	}
 }
 
 func TestWindowMovesBothWays(t *testing.T) {

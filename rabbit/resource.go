@@ -36,8 +36,9 @@ func ensure(ctx context.Context, w *wire.Conn, resources ...resource) (restricte
 	return restricted, nil
 }
 
-// declareOrFind falls back on looking for what the user may not declare.
-func declareOrFind(ctx context.Context, w *wire.Conn, theirs bool, declare, find func(*amqp.Channel) error) (denied bool, err error) {
+// declareOrFind falls back on looking for what the user may not declare. What
+// they may not look for either is taken on trust, unless it must be seen.
+func declareOrFind(ctx context.Context, w *wire.Conn, theirs, mustBeSeen bool, declare, find func(*amqp.Channel) error) (denied bool, err error) {
 	if !theirs {
 		if err = w.Do(ctx, declare); !refused(err, amqp.AccessRefused) {
 			return false, err
@@ -48,7 +49,7 @@ func declareOrFind(ctx context.Context, w *wire.Conn, theirs bool, declare, find
 		return false, fmt.Errorf("%w: the URL says that it exists, but it does not", driver.ErrInvalid)
 	case missing(err):
 		return false, fmt.Errorf("%w: it does not exist, and this user may not create it; have an administrator run Provision", driver.ErrDenied)
-	case refused(err, amqp.AccessRefused): // some versions want a permission even to look
+	case refused(err, amqp.AccessRefused) && !mustBeSeen: // some versions want a permission even to look
 		return !theirs, nil
 	default:
 		return !theirs, err
@@ -56,8 +57,8 @@ func declareOrFind(ctx context.Context, w *wire.Conn, theirs bool, declare, find
 }
 
 type exchange struct {
-	name, kind, alternate        string
-	internal, autoDelete, theirs bool
+	name, kind, alternate                   string
+	internal, autoDelete, transient, theirs bool
 }
 
 func (e exchange) args() amqp.Table {
@@ -68,7 +69,7 @@ func (e exchange) args() amqp.Table {
 }
 
 func (e exchange) declare(ch *amqp.Channel) error {
-	return ch.ExchangeDeclare(e.name, e.kind, true, e.autoDelete, e.internal, false, e.args())
+	return ch.ExchangeDeclare(e.name, e.kind, !e.transient, e.autoDelete, e.internal, false, e.args())
 }
 
 func (e exchange) find(ch *amqp.Channel) error {
@@ -76,7 +77,7 @@ func (e exchange) find(ch *amqp.Channel) error {
 }
 
 func (e exchange) ensure(ctx context.Context, w *wire.Conn, _ bool) (bool, error) {
-	denied, err := declareOrFind(ctx, w, e.theirs, e.declare, e.find)
+	denied, err := declareOrFind(ctx, w, e.theirs, false, e.declare, e.find)
 	if refused(err, amqp.PreconditionFailed) && !strings.HasPrefix(e.name, ownPrefix) {
 		err = fmt.Errorf("another application has declared it; to attach to it, use the URL key exchange: %w", err)
 	}
@@ -98,6 +99,10 @@ func (e exchange) describe() driver.Resource {
 // messages or their order as a matter of course.
 var vitalArgs = []string{"durable", "auto_delete", "x-expires", "x-single-active-consumer"}
 
+// timeoutArgs are those in which one may differ at no cost in messages. RabbitMQ
+// compares them from 4.3, when queues that an earlier release made have others.
+var timeoutArgs = []string{consumerTimeoutArg, disconnectedTimeoutArg}
+
 type queue struct {
 	name string
 	args amqp.Table
@@ -105,6 +110,8 @@ type queue struct {
 	// another queue_type, declared with other arguments. That one is then used.
 	differences       *slog.Logger
 	exclusive, theirs bool
+	// mustBeSeen is for a queue that there is a way round, and that the account may have been provisioned without.
+	mustBeSeen bool
 }
 
 func (q queue) declare(ch *amqp.Channel) error {
@@ -121,13 +128,16 @@ func (q queue) ensure(ctx context.Context, w *wire.Conn, _ bool) (bool, error) {
 	if q.exclusive { // nobody can make it beforehand
 		return false, w.Do(ctx, q.declare)
 	}
-	denied, err := declareOrFind(ctx, w, q.theirs, q.declare, q.find)
+	denied, err := declareOrFind(ctx, w, q.theirs, q.mustBeSeen, q.declare, q.find)
 	_, text := wire.Refusal(err)
 	_, rest, differs := strings.Cut(text, "inequivalent arg '")
-	if arg, _, _ := strings.Cut(rest, "'"); !differs || q.differences == nil || slices.Contains(vitalArgs, arg) {
+	switch arg, _, _ := strings.Cut(rest, "'"); {
+	case differs && slices.Contains(timeoutArgs, arg):
+	case !differs || q.differences == nil || slices.Contains(vitalArgs, arg):
 		return denied, err
+	default:
+		q.differences.Warn("mq: using a queue that was declared with other arguments; any that drop messages still will", "queue", q.name, "difference", text)
 	}
-	q.differences.Warn("mq: using a queue that was declared with other arguments; any that drop messages still will", "queue", q.name, "difference", text)
 	return false, nil
 }
 

@@ -35,10 +35,12 @@ func TestPrivateServer(t *testing.T) {
 	s := server{ca: ca, RabbitNode: testbroker.StartRabbit(t, testbroker.RabbitOptions{
 		TLS: ca, ClientCerts: true, Config: []string{fmt.Sprint("max_message_size = ", sizeLimit)},
 	})}
+	s.ctl(t, "eval", "application:set_env(rabbit, consumer_max_per_channel, 10).") // older versions would refuse the key
 	t.Run("Together", func(t *testing.T) {
 		for name, test := range map[string]func(*testing.T){
 			"Logins": s.logins, "TLS": s.tls, "SizeLimit": s.sizeLimit, "NoConfigurePermission": s.restrictedUser,
 			"Strays": s.strays, "DeletedRung": s.deletedRung, "PrivateQueuesGo": s.privateQueuesGo,
+			"QueueLimit": s.queueLimit, "ConsumerLimit": s.consumerLimit, "BlankCounts": s.blankCounts,
 		} {
 			t.Run(name, func(t *testing.T) {
 				t.Parallel()
@@ -47,6 +49,7 @@ func TestPrivateServer(t *testing.T) {
 		}
 	})
 	t.Run("MemoryAlarm", s.memoryAlarm)
+	t.Run("BroadcastEndsWithTheBroker", s.broadcastEndsWithTheBroker)
 	t.Run("DeadLetteringCrashed", s.deadLetteringCrashed)
 }
 

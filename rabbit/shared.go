@@ -10,7 +10,8 @@ import (
 )
 
 // maxShares bounds the consumers that a window which keeps growing leaves behind.
-const maxShares = 32
+// Hosted brokers allow as few as 10 on a channel, and drop the connection past that.
+const maxShares = 6
 
 // shared is a member of an ordinary group, or the reader of a private queue.
 //
@@ -55,10 +56,12 @@ func (m *member) joinShared(ctx context.Context, window int, private bool) (driv
 		m.client.spawn(f.Close)
 		return nil, err
 	}
-	m.start(s.steer)
+	if m.start(s.steer); private {
+		return s, nil
+	}
 	m.start(func(ctx context.Context) error {
 		if first != nil {
-			_ = first.move(ctx, math.MaxInt) // keepUp tries again, and reports
+			_ = first.move(ctx) // keepUp tries again, and reports
 		}
 		return m.keepUp(ctx, func() bool { return true })
 	})
@@ -128,8 +131,9 @@ func (s *shared) step(ctx context.Context) error {
 	case room < 0 && prefetch > 0:
 		defer nudge(s.wake)
 		return s.drop(ctx)
-	case room > 0 && (window != s.met || carried == 0 || prefetch == 0 || room >= window/8):
-		// Room that comes back as carried deliveries are settled is taken in few steps.
+	case room > 0 && (window != s.met || carried == 0 || prefetch == 0 || room*(s.maxShares()-2) >= window):
+		// Room that comes back as carried deliveries are settled is taken in so few
+		// steps that there are consumers for them all.
 		defer nudge(s.wake)
 		return s.add(ctx, room)
 	default:
@@ -151,16 +155,18 @@ func (s *shared) carried() (count int) {
 }
 
 func (s *shared) add(ctx context.Context, prefetch int) error {
-	if len(s.shares) == maxShares { // start afresh
+	if len(s.shares) >= s.maxShares() { // start afresh
 		return s.dropAll(ctx)
 	}
-	added := share{s.feed.nextName(), prefetch}
-	s.shares = append(s.shares, added)
 	s.mu.Lock()
 	s.prefetch += prefetch
 	s.mu.Unlock()
-	return s.feed.Consume(ctx, s.queue, added.name, prefetch)
+	name, err := s.feed.consume(ctx, s.queue, prefetch)
+	s.shares = append(s.shares, share{name, prefetch})
+	return err
 }
+
+func (s *shared) maxShares() int { return int(s.client.maxConsumers.Load()) }
 
 func (s *shared) drop(ctx context.Context) error {
 	last := s.shares[len(s.shares)-1]

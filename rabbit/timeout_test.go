@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
+	"math"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -32,6 +35,8 @@ func busyMemberBeatsTheConsumerTimeout(t *testing.T) {
 	must(t, err)
 
 	c, topic := open(t, node.URL, mq.WithMessageTimeout(timeout)), uniqueName()
+	plain.declare(topic+":g", amqp.Table{"x-queue-type": "quorum", "x-overflow": "reject-publish", "x-delivery-limit": math.MaxInt32}) // with the broker's timeout
+	patient := outlastTheBrokersTimeout(t, node.URL, timeout)
 	messages, ids := numbered(int(3 * timeout / work * slots))
 	attempts := make(chan *mq.Delivery, 10*len(ids))
 	var stuck sync.Once
@@ -64,7 +69,34 @@ func busyMemberBeatsTheConsumerTimeout(t *testing.T) {
 		}
 		finished[d.ID] = true
 	}
+	patient()
 	if reason := next(t, closed); reason == nil || reason.Code != amqp.PreconditionFailed {
 		t.Errorf("the plain consumer's channel ended with %v, want the broker's timeout", reason)
+	}
+}
+
+// outlastTheBrokersTimeout starts a handler that takes longer than a timeout which
+// its client was not told of, and returns the check that it finished.
+func outlastTheBrokersTimeout(t *testing.T, url string, timeout time.Duration) (check func()) {
+	var log logBuffer
+	c, topic := open(t, url, mq.WithLogger(slog.New(slog.NewTextHandler(&log, nil)))), uniqueName()
+	finished := make(chan struct{}, 1)
+	_, err := c.Subscribe(t.Context(), topic, "g", mq.HandlerFunc(func(ctx context.Context, _ *mq.Delivery) error {
+		select {
+		case <-time.After(timeout * 3 / 2):
+			finished <- struct{}{}
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}))
+	must(t, err)
+	publish(t, c, topic, mq.Message{})
+	return func() {
+		if version := c.Capabilities().Version; strings.HasPrefix(version, "3.10.") || strings.HasPrefix(version, "3.11.") {
+			until(t, "the remedy is logged, as no client can lift the timeout", func() bool { return log.mentions("msg_timeout=15000ms") })
+		} else {
+			next(t, finished)
+		}
 	}
 }

@@ -6,7 +6,9 @@ package header
 
 import (
 	"fmt"
+	"maps"
 	"math"
+	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -35,7 +37,9 @@ const (
 )
 
 const (
+	// From RabbitMQ 4.3 only the second counts every return.
 	deliveryCount = "x-delivery-count"
+	acquiredCount = "x-acquired-count"
 
 	// directReply as a reply-to makes the broker look for a consumer of ours.
 	directReply = "amq.rabbitmq.reply-to"
@@ -56,7 +60,7 @@ func isOurs(name string) bool {
 // isBrokers reports whether RabbitMQ writes a header of this name.
 func isBrokers(name string) bool {
 	switch name {
-	case "x-death", deliveryCount, "x-acquired-count", "timestamp_in_ms", "x-routed-by",
+	case "x-death", deliveryCount, acquiredCount, "timestamp_in_ms", "x-routed-by",
 		"x-first-death-exchange", "x-first-death-queue", "x-first-death-reason",
 		"x-last-death-exchange", "x-last-death-queue", "x-last-death-reason":
 		return true
@@ -118,6 +122,23 @@ func Encode(m *driver.Message) (wire.Properties, error) {
 	return p, nil
 }
 
+// Shrink returns a copy of m without mq's own fields and headers, or if it has
+// none of those, without its largest header. It reports false if nothing is left to drop.
+func Shrink(m driver.Message) (driver.Message, bool) {
+	smaller := driver.Message{ID: m.ID, Tag: m.Tag, Body: m.Body, Headers: maps.Clone(m.Headers)}
+	maps.DeleteFunc(smaller.Headers, func(name, _ string) bool { return strings.HasPrefix(name, driver.ReservedPrefix) })
+	if len(smaller.Headers) < len(m.Headers) || m.Key != "" || m.Attempts != 0 || !m.Timestamp.IsZero() || !m.DueAt.IsZero() {
+		return smaller, true
+	}
+	if len(m.Headers) == 0 {
+		return m, false
+	}
+	delete(smaller.Headers, slices.MaxFunc(slices.Sorted(maps.Keys(m.Headers)), func(a, b string) int {
+		return len(a) + len(m.Headers[a]) - len(b) - len(m.Headers[b])
+	}))
+	return smaller, true
+}
+
 // Decode fills in all of out but its receipt, from a message of any client.
 func Decode(in *wire.Delivery, out *driver.Delivery) {
 	out.ID, out.Tag, out.Body = valid(in.MessageID), valid(in.Type), in.Body
@@ -142,8 +163,8 @@ func Decode(in *wire.Delivery, out *driver.Delivery) {
 			aside = wire.Table(field.Data)
 		case name == version && number > 1:
 			out.Unreadable = fmt.Errorf("the message has format %d, and this release reads format 1", number)
-		case name == deliveryCount && in.Redelivered: // otherwise a publisher copied it
-			out.Redeliveries = count(number)
+		case (name == deliveryCount || name == acquiredCount) && in.Redelivered: // otherwise a publisher copied it
+			out.Redeliveries = max(out.Redeliveries, count(number))
 		case !isOurs(name) && !isBrokers(name):
 			set(&out.Message, valid(name), text(field))
 		}

@@ -66,6 +66,16 @@ func TestOnlyANewerFormatIsUnreadable(t *testing.T) {
 	}
 }
 
+// From RabbitMQ 4.3 a release raises only the count of acquisitions.
+func TestTheHigherCountIsTaken(t *testing.T) {
+	in := wire.Delivery{Redelivered: true}
+	in.Headers = wire.Table(wire.AppendInt(wire.AppendInt(nil, "x-acquired-count", 7), "x-delivery-count", 2))
+	var d driver.Delivery
+	if Decode(&in, &d); d.Redeliveries != 7 || d.Headers != nil {
+		t.Errorf("got %d and %v, want 7 and no headers", d.Redeliveries, d.Headers)
+	}
+}
+
 func TestOnlyTheBrokersCountIsBelieved(t *testing.T) {
 	for redelivered, want := range map[bool]int{true: 7, false: 0} {
 		in := wire.Delivery{Redelivered: redelivered}

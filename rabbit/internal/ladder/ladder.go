@@ -35,16 +35,18 @@ var levels = [Levels]struct {
 	digits int
 	// round are digits past the last, which save a common delay its second hop.
 	round []int
+	// coarse are the digits that [Rung.IsCoarse] holds for.
+	coarse []int
 	// A rung is named in these terms.
 	symbol string
 	scale  int
 }{
-	{"months", month, 12, nil, "d", 30},
-	{"days", day, 29, []int{365}, "d", 1},
-	{"hours", time.Hour, 23, []int{36}, "h", 1},
-	{"minutes", time.Minute, 59, []int{90}, "m", 1},
-	{"seconds", time.Second, 59, []int{90}, "s", 1},
-	{"milliseconds", Step, 39, []int{60, 100}, "ms", 25},
+	{"months", month, 12, nil, []int{1, 3}, "d", 30},
+	{"days", day, 29, []int{365}, []int{1, 2, 7}, "d", 1},
+	{"hours", time.Hour, 23, []int{36}, []int{1, 2, 4, 12}, "h", 1},
+	{"minutes", time.Minute, 59, []int{90}, []int{1, 2, 5, 15}, "m", 1},
+	{"seconds", time.Second, 59, []int{90}, []int{1, 2, 4, 8, 15, 30}, "s", 1},
+	{"milliseconds", Step, 39, []int{60, 100}, []int{4, 10, 20}, "ms", 25},
 }
 
 func (l Level) String() string { return levels[l].name }
@@ -74,6 +76,9 @@ func (r Rung) TTL() time.Duration { return time.Duration(r.Digit) * levels[r.Lev
 func (r Rung) String() string {
 	return strconv.Itoa(r.Digit*levels[r.Level].scale) + levels[r.Level].symbol
 }
+
+// IsCoarse reports whether r is one of a few that are each about twice the last.
+func (r Rung) IsCoarse() bool { return slices.Contains(levels[r.Level].coarse, r.Digit) }
 
 // FirstPattern matches the keys of the paths that start on r.
 func (r Rung) FirstPattern() string { return r.pattern("0.") }
@@ -108,6 +113,24 @@ func For(delay time.Duration) (p Path) {
 	}
 	for level, l := range levels {
 		p[level], delay = int(delay/l.unit), delay%l.unit
+	}
+	return p
+}
+
+// Within returns a path of usable rungs that takes as much of delay as it can,
+// and less than a [Step] more.
+func Within(delay time.Duration, usable func(Rung) bool) (p Path) {
+	left := (min(delay, Longest) + Step - 1).Truncate(Step)
+	for level, l := range levels {
+		if l.unit < time.Second && left > time.Second && p != (Path{}) {
+			break // the message must go round again anyway
+		}
+		for digit := min(int(left/l.unit), l.digits); digit > 0; digit-- {
+			if usable(Rung{Level(level), digit}) {
+				p[level], left = digit, left-time.Duration(digit)*l.unit
+				break
+			}
+		}
 	}
 	return p
 }

@@ -142,3 +142,20 @@ func FuzzDelay(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, delay, lost int64) { checkDelay(t, time.Duration(delay), time.Duration(lost)) })
 }
+
+func TestCoarseRungsReachAnyDelayInFewTrips(t *testing.T) {
+	for delay := time.Millisecond; delay < 24*time.Hour; delay += delay/7 + time.Millisecond {
+		left, trips := delay, 0
+		for ; trips == 0 || left > time.Second; trips++ {
+			if trips == 8 {
+				t.Fatalf("%v of %v is left after %d trips", left, delay, trips)
+			}
+			for r := range Within(left, Rung.IsCoarse).Hops {
+				left -= r.TTL()
+			}
+		}
+		if left <= -Step {
+			t.Errorf("%v is overshot by %v", delay, -left)
+		}
+	}
+}

@@ -13,8 +13,9 @@ import (
 // trustedSize is the most that is allocated for a body before its bytes arrive.
 const trustedSize = 1 << 20
 
-// ErrCancelled means that the broker ended a consumer, as it does when the queue is deleted.
-var ErrCancelled = errors.New("RabbitMQ cancelled the consumer; its queue may have been deleted")
+// ErrCancelled means that the broker ended a consumer, as it does when the queue is
+// deleted and, from 4.3, when a delivery times out.
+var ErrCancelled = errors.New("RabbitMQ cancelled the consumer; its queue was deleted, or a delivery outlasted its consumer timeout")
 
 // listener is called on the connection's reading goroutine.
 type listener interface {

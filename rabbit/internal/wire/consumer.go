@@ -53,12 +53,12 @@ func (c *Conn) NewConsumer(ctx context.Context, h Handler) (*Consumer, error) {
 
 // Consume asks for up to prefetch unsettled messages of a queue, under a name
 // that is new to the channel.
-func (c *Consumer) Consume(ctx context.Context, queue, name string, prefetch int) error {
+func (c *Consumer) Consume(ctx context.Context, queue, name string, prefetch int, args amqp.Table) error {
 	return c.call(ctx, func(ch *amqp.Channel) error {
 		if err := ch.Qos(prefetch, 0, false); err != nil {
 			return err
 		}
-		_, err := ch.Consume(queue, name, false, false, false, false, nil)
+		_, err := ch.Consume(queue, name, false, false, false, false, args)
 		return err
 	})
 }

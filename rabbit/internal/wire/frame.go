@@ -18,7 +18,7 @@ const (
 
 	// deathRoom is left in a header frame for what the broker records of each
 	// queue that the message expires from.
-	deathRoom = 2 << 10
+	deathRoom = 4 << 10
 
 	classBasic = 60
 	mandatory  = 1

@@ -66,6 +66,13 @@ func (c *Conn) NewPublisher(ctx context.Context) (*Publisher, error) {
 	return p, nil
 }
 
+// Fits reports whether properties leave room in a frame for what the broker adds.
+func (c *Conn) Fits(p *Properties) bool {
+	const later = 32 // for an expiration and a timestamp
+	_, err := appendPublish(nil, 0, &Message{Properties: *p}, c.client.Config.FrameSize-later)
+	return err == nil
+}
+
 // HasNacked reports whether a queue has refused any message.
 func (p *Publisher) HasNacked() bool { return p.nacked.Load() }
 

@@ -1,0 +1,237 @@
+package rabbit
+
+import (
+	"context"
+	"errors"
+	"math"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/rabbit/internal/header"
+	"github.com/mq/mq/rabbit/internal/wire"
+)
+
+const (
+	batonInterval = 10 * time.Second
+	batonPrefetch = 256
+
+	// announceWait is how long a member waits for the broker to store a baton or
+	// tally before it goes on without, as it must to help end an alarm.
+	announceWait = 2 * time.Second
+
+	// tallyType tells a tally from a baton. Each has a number as its body.
+	tallyType = "crashes"
+)
+
+var errTurnLost = errors.New("RabbitMQ has given the ordered group's turn to another member")
+
+// turns is a member's place in the line of an ordered group.
+//
+// The group's own queue cannot have a single active consumer, because it may be
+// declared before its mode is known. A second queue has one instead, which holds
+// two messages unacknowledged, for the next member to get.
+//
+// The baton tells that member that it is the active one, and how many of the
+// group's messages the last one may have handed back.
+//
+// The tally counts crashes since the group's oldest message was last settled.
+// The broker's count on the messages themselves also rises when a member leaves
+// or rewinds. A member that lives to do so acknowledges its tally, so only a
+// crash adds a delivery to that.
+type turns struct {
+	*member
+	queue   string
+	channel *wire.Consumer
+	arrived chan wire.Delivery
+	come    chan struct{} // closed when the member's turn has come
+	renew   chan struct{}
+	crashes atomic.Int64
+	unseen  atomic.Int64 // tallies that the member has sent, and not yet been sent back
+
+	mu            sync.Mutex
+	latest        uint64 // the tag of the last baton to arrive
+	baton, tally  uint64 // the tags of those held, or 0
+	batonPrefetch int    // what the one held says
+	prefetch      int    // what the member's own batons say
+	started       bool   // the member has begun its turn
+}
+
+func (m *member) joinTurns(ctx context.Context, prefetch int) (t *turns, err error) {
+	t = &turns{
+		member: m, queue: batonName(m.queue), prefetch: prefetch,
+		arrived: make(chan wire.Delivery, batonPrefetch), come: make(chan struct{}), renew: make(chan struct{}, 1),
+	}
+	if t.channel, err = m.wire.NewConsumer(ctx, t); err != nil {
+		return nil, err
+	}
+	if err := m.consume(ctx, t.channel, t.queue, "mq-baton", batonPrefetch); err != nil {
+		m.client.spawn(t.channel.Close)
+		return nil, err
+	}
+	m.start(t.hold)
+	m.start(t.supply)
+	return t, nil
+}
+
+// Deliver implements [wire.Handler]. The prefetch keeps it from blocking.
+func (t *turns) Deliver(d *wire.Delivery) { t.arrived <- *d }
+
+// Flush implements [wire.Handler].
+func (*turns) Flush() {}
+
+// hold keeps one baton and one tally, and acknowledges the others.
+func (t *turns) hold(ctx context.Context) error {
+	for {
+		select {
+		case d := <-t.arrived:
+			t.take(&d)
+		case <-t.channel.Done():
+			return t.channel.Err()
+		case <-ctx.Done():
+			return nil
+		}
+		if len(t.arrived) == 0 && !isClosed(t.come) {
+			close(t.come)
+		}
+	}
+}
+
+func (t *turns) take(in *wire.Delivery) {
+	number, _ := strconv.Atoi(string(in.Body))
+	number = min(max(number, 0), math.MaxUint16)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	spare := in.Tag
+	if in.Type == tallyType {
+		if !t.started || in.Redelivered {
+			var d driver.Delivery
+			header.Decode(in, &d)
+			t.crashes.Store(int64(number + d.Redeliveries))
+		} else {
+			t.unseen.Add(-1)
+		}
+		if int64(number) <= t.crashes.Load() { // or it was on its way when the count was cleared
+			spare, t.tally = t.tally, in.Tag
+		}
+	} else if t.latest = in.Tag; number >= t.batonPrefetch || t.started && number >= t.prefetch {
+		spare, t.baton, t.batonPrefetch = t.baton, in.Tag, number
+	}
+	t.acknowledgeLocked(spare)
+}
+
+func (t *turns) acknowledgeLocked(tag uint64) {
+	if tag != 0 {
+		t.channel.Settle(wire.Settlement{Tag: tag})
+	}
+}
+
+// begin records that the member is about to consume, and returns its prefetch.
+// A quorum queue lines returned messages up behind those returned earlier, so
+// that is enough for all that the last member can have left among those ready.
+func (t *turns) begin(ctx context.Context, least, ready int) int {
+	t.mu.Lock()
+	prefetch := max(least, min(t.batonPrefetch, ready))
+	recorded := t.started && prefetch == t.prefetch
+	t.started, t.prefetch = true, prefetch
+	t.mu.Unlock()
+	if !recorded {
+		ctx, cancel := context.WithTimeout(ctx, announceWait)
+		defer cancel()
+		_ = t.announce(ctx) // supply tries again, and reports
+	}
+	return prefetch
+}
+
+func (t *turns) announce(ctx context.Context) error {
+	t.mu.Lock()
+	messages := []wire.Message{{Body: []byte(strconv.Itoa(t.prefetch))}}
+	if t.started {
+		messages = append(messages, tallyOf(t.crashes.Load()))
+	}
+	t.mu.Unlock()
+	tallies := int64(len(messages) - 1)
+	t.unseen.Add(tallies)
+	_, err := t.client.forward(ctx, t.queue, messages...)
+	if err != nil && ctx.Err() == nil {
+		t.unseen.Add(-tallies)
+	}
+	return err
+}
+
+func tallyOf(crashes int64) wire.Message {
+	return wire.Message{Properties: wire.Properties{Type: tallyType}, Body: strconv.AppendInt(nil, crashes, 10)}
+}
+
+// dropTally leaves the broker with no count of crashes, and returns what it was.
+func (t *turns) dropTally() int64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.acknowledgeLocked(t.tally)
+	t.tally = 0
+	return t.crashes.Swap(0)
+}
+
+// clearCrashes starts the count afresh.
+func (t *turns) clearCrashes() {
+	t.dropTally()
+	nudge(t.renew)
+}
+
+// supply sends a baton at once, in case there is none, and then fresh ones, so
+// that nothing is held for as long as the broker's consumer timeout. They also
+// show whether the turn is still ours: a partition can move it unannounced.
+func (t *turns) supply(ctx context.Context) error {
+	var held uint64     // when the last one was sent
+	var dueBy time.Time // when that one must have come back
+	for failures := 0; ; {
+		t.mu.Lock()
+		latest := t.latest
+		t.mu.Unlock()
+		if held > 0 && latest == held && time.Now().After(dueBy) {
+			return errTurnLost
+		}
+		pause := min(t.client.consumerTimeout/4, batonInterval)
+		if err := t.announce(ctx); err == nil {
+			if failures = 0; latest != held {
+				held, dueBy = latest, time.Now().Add(t.client.WriteTimeout)
+			}
+		} else if ctx.Err() == nil {
+			failures++
+			pause = backoff.Reconnect.After(failures)
+			if backoff.WorthLogging(failures) {
+				t.client.Logger.Warn("mq: cannot renew an ordered group's baton", "queue", t.queue, "error", err)
+			}
+		}
+		select {
+		case <-time.After(pause):
+		case <-t.renew:
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// pass gives up the turn once the member's tasks have ended, leaving the next
+// one so many crashes.
+func (t *turns) pass(ctx context.Context, crashes int64) {
+	defer t.channel.Close()
+	waiting, cancel := context.WithTimeout(ctx, announceWait)
+	defer cancel()
+	for len(t.arrived) > 0 || t.unseen.Load() > 0 && waiting.Err() == nil && t.channel.Err() == nil {
+		select {
+		case d := <-t.arrived:
+			t.take(&d)
+		case <-t.channel.Done():
+		case <-waiting.Done():
+		}
+	}
+	if crashes = max(crashes, t.dropTally()); crashes > 1 && t.channel.Err() == nil {
+		ctx, cancel := context.WithTimeout(ctx, announceWait)
+		defer cancel()
+		_, _ = t.client.forward(ctx, t.queue, tallyOf(crashes-1)) // it comes to us, and going back adds one
+	}
+}

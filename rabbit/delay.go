@@ -1,0 +1,108 @@
+package rabbit
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/rabbit/internal/ladder"
+	"github.com/mq/mq/rabbit/internal/wire"
+)
+
+const (
+	// heldByMember is how early a message may arrive for mq to hold it, and not send it round again.
+	heldByMember = time.Second
+
+	// stockLife is how long a broker counts as having no room for another rung.
+	stockLife = time.Minute
+)
+
+// rungStock is the rungs that a broker has, taken when it would create no more.
+type rungStock struct {
+	*declaration
+	until time.Time
+	rungs map[ladder.Rung]bool // once the declaration has succeeded
+}
+
+// pathFor chooses a delayed message's rungs. Hosted brokers limit the number of
+// queues, and jitter would have retries use every rung. Only mq reads a retry,
+// and it defers what comes early, so those make do with a few.
+func (o *outlet) pathFor(k *knowledge, m *driver.Outgoing) ladder.Path {
+	delay := time.Until(m.DueAt)
+	path := ladder.For(delay)
+	_, theirQueue := o.client.theirQueues[m.To.Topic]
+	if m.To.Group != "" && !theirQueue && driver.KindOf(m.To.Topic) == "" {
+		path = ladder.Within(delay, ladder.Rung.IsCoarse)
+	}
+	stock := o.stock.Load()
+	if !stock.current() || !stock.succeeded() || k.has(path) || o.client.place(m.To).theirs {
+		return path
+	}
+	if makeshift := ladder.Within(delay, func(r ladder.Rung) bool { return stock.rungs[r] }); makeshift != (ladder.Path{}) || delay <= heldByMember {
+		return makeshift
+	}
+	return path
+}
+
+func (s *rungStock) current() bool { return s != nil && s.stands() && time.Now().Before(s.until) }
+
+// awaitRung has a message sent again if the broker has no room for one of its
+// rungs, but has others that will do.
+func (s *shipment) awaitRung(ctx context.Context, d *declaration, p parcel) error {
+	err := d.wait(ctx)
+	if !atQueueLimit(err) {
+		return err
+	}
+	if err := s.takeStock().wait(ctx); err != nil {
+		return err
+	}
+	if !s.knowledge.framed() || !s.stock.Load().covers(s.pathFor(s.knowledge, p.Outgoing)) {
+		return fmt.Errorf("%w; raise the broker's max-queues, or delete queues", err)
+	}
+	return fmt.Errorf("%w: the broker has no room for another rung", driver.ErrUnavailable)
+}
+
+func (k *knowledge) framed() bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.frame.succeeded()
+}
+
+func (s *rungStock) covers(path ladder.Path) bool {
+	for r := range path.Hops {
+		if s.succeeded() && !s.rungs[r] {
+			return false
+		}
+	}
+	return true
+}
+
+func (o *outlet) takeStock() *rungStock {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if stock := o.stock.Load(); stock.current() {
+		return stock
+	}
+	stock := &rungStock{until: time.Now().Add(stockLife), rungs: map[ladder.Rung]bool{}}
+	stock.declaration = o.begin(func(ctx context.Context) error {
+		return o.client.annex.use(ctx, func(w *wire.Conn) error {
+			var looking sync.WaitGroup
+			rungs := ladder.Rungs()
+			failures := make([]error, len(rungs))
+			for i, r := range rungs {
+				looking.Go(func() { failures[i] = w.Do(ctx, queue{name: rungName(r)}.find) })
+			}
+			looking.Wait()
+			for i, err := range failures {
+				if stock.rungs[rungs[i]] = err == nil; err != nil && !missing(err) {
+					return err
+				}
+			}
+			return nil
+		})
+	})
+	o.stock.Store(stock)
+	return stock
+}

@@ -1,0 +1,147 @@
+package rabbit_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+)
+
+func TestFullQueueHoldsUpOnlyItsOwnDelays(t *testing.T) {
+	url, full, healthy := sharedURL(t), uniqueName(), uniqueName()
+	c := open(t, url)
+	dialStock(t, url).declare(full+":g", amqp.Table{"x-queue-type": "classic", "x-max-length": 1, "x-overflow": "reject-publish"})
+	must(t, c.EnsureGroup(t.Context(), full, "g"))
+	attempts := subscribe(t, c, healthy, "g", nil)
+	delayed := slices.Repeat([]mq.Message{{ID: "delayed", Delay: 3 * time.Second}}, 50)
+	for _, topic := range []string{healthy, full, healthy} { // the first declares the rung, which then all use
+		publish(t, c, topic, delayed...)
+	}
+	expectIDs(t, attempts, slices.Repeat([]string{"delayed"}, 2*len(delayed))...)
+}
+
+func TestOversizeHeadersAreLeftOffADeadLetter(t *testing.T) {
+	url, topic := sharedURL(t), uniqueName()
+	c, operator := open(t, url), dialStock(t, url)
+	subscribe(t, c, topic, "g", func(*mq.Delivery) error { return mq.Permanent(errDeclined) })
+	operator.send(topic, amqp.Publishing{MessageId: "large", Body: []byte("body"), Headers: amqp.Table{
+		"trace": strings.Repeat("x", 127<<10), "tenant": "acme",
+	}})
+	dead := mq.DeadLetterTopic(topic, "g") + ":readers"
+	until(t, "it is dead-lettered", func() bool { return operator.ready(dead) == 1 })
+	if d := operator.take(dead); d.MessageId != "large" || string(d.Body) != "body" || d.Headers["tenant"] != "acme" {
+		t.Errorf("got message %q with the body %q and the tenant %v", d.MessageId, d.Body, d.Headers["tenant"])
+	}
+}
+
+func TestBroadcastSubscriberThatNeverReadsIsBounded(t *testing.T) {
+	const limit = 100_000
+	if testing.Short() {
+		t.Skip("it fills a queue")
+	}
+	url, topic := sharedURL(t), uniqueName()
+	var log logBuffer
+	c := open(t, url, mq.WithParam("queue_type", "classic"), mq.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
+	sub, err := c.Subscribe(t.Context(), topic, "g", mq.HandlerFunc(nop), mq.WithBroadcast())
+	must(t, err)
+	sub.Pause()
+	publish(t, c, topic, make([]mq.Message, limit+1000)...)
+	until(t, "the loss is logged", func() bool { return log.mentions("oldest messages are being dropped") })
+}
+
+func (s server) queueLimit(t *testing.T) {
+	vhost, url := s.vhost(t)
+	s.ctl(t, "set_vhost_limits", "-p", vhost, `{"max-queues": 25}`)
+	c := open(t, url)
+	attempts := subscribe(t, c, "orders", "g", func(d *mq.Delivery) error {
+		if d.Attempts < 3 {
+			return errDeclined
+		}
+		return nil
+	})
+	messages, _ := numbered(200)
+	publish(t, c, "orders", messages...)
+	for range 3 * len(messages) {
+		next(t, attempts)
+	}
+	arrivals := subscribe(t, c, "reminders", "g", nil)
+
+	// These would take more rungs than there is room for.
+	due := time.Now().Add(3 * time.Second)
+	for i := range messages {
+		messages[i].DeliverAt = due.Add(time.Duration(i) * 10 * time.Millisecond)
+	}
+	publish(t, c, "reminders", messages...)
+	for range messages {
+		if next(t, arrivals); time.Now().Before(due) {
+			t.Fatal("a message came early")
+		}
+	}
+}
+
+// TestPrivateServer allows 10 consumers on a channel.
+func (s server) consumerLimit(t *testing.T) {
+	r, in, _ := receiveAt(t, s.URL, driver.Shared, 100, 1)
+	for window := 1; window <= 40; window++ {
+		r.SetWindow(window)
+		in.take(1)
+	}
+}
+
+// A queue that is stalled, or has no leader, is said to have no messages and no consumers.
+func (s server) blankCounts(t *testing.T) {
+	vhost, url := s.vhost(t)
+	c := open(t, url)
+	messages, ids := numbered(10)
+	publish(t, c, "orders", messages[:5]...)
+	must(t, c.EnsureGroup(t.Context(), "orders", "g"))
+	publish(t, c, "orders", messages[5:]...)
+
+	// during calls f once the queue has been disturbed, which lasts for 2 s.
+	during := func(queue, disturb, restore string, f func()) {
+		s.ctl(t, "eval", fmt.Sprintf(`{ok, Q} = rabbit_amqqueue:lookup(rabbit_misc:r(<<%q>>, queue, <<%q>>)),
+			{Name, _} = Id = amqqueue:get_pid(Q), %s, spawn(fun() -> timer:sleep(2000), %s end), {Name, Id}.`, vhost, queue, disturb, restore))
+		f()
+	}
+	expectCount := func() {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		if stats, err := c.Stats(ctx, "orders", "g"); err != nil {
+			t.Log(err) // an error is no false count
+		} else if stats[0].Ready != int64(len(ids)) {
+			t.Errorf("Stats counts %d messages, want %d", stats[0].Ready, len(ids))
+		}
+	}
+	const stall, resume = "sys:suspend(Name)", "sys:resume(Name)"
+	during("orders:g", stall, resume, expectCount)
+	during("orders:g", "ra:stop_server(quorum_queues, Id)", "ra:restart_server(quorum_queues, Id)", expectCount)
+	operator := dialStock(t, url)
+	until(t, "the queue is back", func() bool { return operator.ready("orders:g") == 5 })
+	during("mq/backlog/orders", stall, resume, func() {
+		expectIDs(t, subscribe(t, c, "orders", "g", nil, mq.WithOrdering()), ids...)
+	})
+}
+
+// What led to a broadcast subscriber's queue must not outlive it, or the topic would keep nothing.
+func (s server) broadcastEndsWithTheBroker(t *testing.T) {
+	c, topic := open(t, s.URL), uniqueName()
+	attempts := subscribe(t, c, topic, "g", nil, mq.WithBroadcast())
+	publish(t, c, topic, mq.Message{ID: "live"})
+	expectIDs(t, attempts, "live")
+	time.Sleep(3 * time.Second) // a quorum queue may not survive a kill just after its creation
+	must(t, s.Kill())
+	must(t, c.Close())
+	must(t, s.Start())
+
+	c = open(t, s.URL)
+	publish(t, c, topic, mq.Message{ID: "kept"})
+	expectIDs(t, subscribe(t, c, topic, "g", nil), "kept")
+}
