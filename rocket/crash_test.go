@@ -27,10 +27,11 @@ type oneQueue struct {
 
 func newOneQueue(t *testing.T, url string, mode driver.Mode, messages int) *oneQueue {
 	o := &oneQueue{
-		t: t, url: url, client: open(t, url+"?queues=1"), admin: openDriver(t, testConfig(t, url)),
+		t: t, url: url, client: open(t, url), admin: openDriver(t, testConfig(t, url)),
 		intake: driver.Intake{Address: driver.Address{Topic: unique("queue"), Group: "g"}, Mode: mode, Window: 1000},
 	}
-	must(t, o.client.EnsureGroup(t.Context(), o.intake.Topic, "g"))
+	o.admin.queues = 1
+	must(t, o.admin.Provision(t.Context(), driver.Usage{Receives: []driver.Intake{o.intake}}))
 	o.publish("m", messages)
 	return o
 }
@@ -128,11 +129,13 @@ func (o *oneQueue) expect(m *bareMember, skip int, want ...string) []driver.Deli
 
 func TestACrashRepeatsOnlyWhatIsUnfinished(t *testing.T) {
 	t.Parallel()
-	crashRepeatsOnlyWhatIsUnfinished(t, testbroker.URL(t, testbroker.Rocket))
+	url := testbroker.URL(t, testbroker.Rocket)
+	crashRepeatsOnlyWhatIsUnfinished(t, url, url)
 }
 
-func crashRepeatsOnlyWhatIsUnfinished(t *testing.T, url string) {
-	o := newOneQueue(t, url, driver.Shared, 500)
+func crashRepeatsOnlyWhatIsUnfinished(t *testing.T, adminURL, memberURL string) {
+	o := newOneQueue(t, adminURL, driver.Shared, 500)
+	o.url = memberURL
 	m := o.join()
 	m.finishAllBut(m.await(t, 500), "m3", "m4", "m250")
 	for crashes := 1; crashes <= 3; crashes++ {

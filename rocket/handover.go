@@ -74,31 +74,19 @@ func (m *member) giveUp(ctx context.Context, q *queue) error {
 	r.mu.Lock()
 	holes := q.holes()
 	r.mu.Unlock()
-	if r.mode == driver.Shared {
+	// This comes first, as there may be no time for the copies.
+	stands, err := q.saveLast(ctx)
+	if stands && r.mode == driver.Shared && len(holes) > 0 {
 		if _, err := m.requeue(ctx, q, holes); err != nil && ctx.Err() == nil {
 			r.client.cfg.Logger.Warn("mq: cannot copy an unfinished message, so the stored offset stays behind it", q.attributes("error", err)...)
 		}
+		_, err = q.saveLast(ctx)
 	}
-	offset, reset, err := q.findReset(ctx)
 	if err != nil {
 		return err
 	}
-	r.mu.Lock()
-	c, served := q.checkpoint(false), m.queues[q.queueID] == q
-	if reset {
-		c, q.stored = checkpoint{floor: offset}, offset
-	}
-	r.mu.Unlock()
-	if !served { // a reset has put another in its place
-		return nil
-	}
-	_, err = q.journal.save(ctx, m.control, c, q.stored)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if err != nil {
-		q.stored = unsure
-		return err
-	}
 	q.forget(false)
 	signal(m.changed) // to unlock it, or take it again
 	return nil
@@ -199,6 +187,7 @@ func (q *queue) redeliveries(records []remoting.Record) []int {
 	r := q.member.receiver
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	const mostWhileUnreadable = 8
 	counts := make([]int, len(records))
 	for i := range records {
 		if q.topic == r.own.name {
@@ -208,6 +197,10 @@ func (q *queue) redeliveries(records []remoting.Record) []int {
 			if counts[i] += int(e.deliveries); e.progress == released {
 				counts[i]++
 			}
+		}
+		// Waiting for a newer release is not crashing. This many only slow the waiting down.
+		if counts[i] > mostWhileUnreadable && decode(&records[i]).Unreadable != nil {
+			counts[i] = mostWhileUnreadable
 		}
 	}
 	return counts

@@ -114,7 +114,7 @@ func TestProxyConformance(t *testing.T) {
 	url := os.Getenv(variable)
 	proxy, _, _ := strings.Cut(url, "?")
 	mqtest.Run(t, mqtest.Broker{
-		Driver: operatedDriver{}, URL: url, MessageTimeout: 2 * time.Second, StartServer: start,
+		Driver: operatedDriver{}, URL: url, MessageTimeout: 2 * time.Second, CountsRedeliveries: true, StartServer: start,
 		PublishPlain: newStock(t, proxy).sendBody, Limits: mqtest.Limits{Takeover: silentTakeover},
 	})
 }
@@ -133,6 +133,7 @@ func TestProxyWithSingleTypes(t *testing.T) {
 		return topic
 	}
 	must(t, open(t, cluster.URL).Provision(t.Context(), mq.Needs{ProducerGroups: []string{"shop", "refused"}}))
+	t.Run("ACrashRepeatsOnlyWhatIsUnfinished", func(t *testing.T) { crashRepeatsOnlyWhatIsUnfinished(t, cluster.URL, url) })
 	c := open(t, url)
 	must(t, c.Ping(t.Context())) // before it knows any broker
 	refused, err := c.TxProducer(t.Context(), "refused", alwaysCommit)

@@ -133,6 +133,29 @@ func (q *queue) save(ctx context.Context, c checkpoint, staged int) error {
 	return nil
 }
 
+// saveLast writes the checkpoint of a queue that is being given up, and reports
+// whether that stands, and no reset in its place.
+func (q *queue) saveLast(ctx context.Context) (stands bool, err error) {
+	m, r := q.member, q.member.receiver
+	offset, reset, err := q.findReset(ctx)
+	r.mu.Lock()
+	c, stored, served := q.checkpoint(false), q.stored, m.queues[q.queueID] == q
+	r.mu.Unlock()
+	if err != nil || !served {
+		return false, err
+	}
+	if reset {
+		c, stored = checkpoint{floor: offset}, offset
+	}
+	_, err = q.journal.save(ctx, m.control, c, stored)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if q.stored = c.floor; err != nil {
+		q.stored = unsure
+	}
+	return err == nil && !reset, err
+}
+
 // store writes the offset alone. One that rode on a pull could overtake the last, and undo it.
 func (q *queue) store(ctx context.Context, offset int64) error {
 	r := q.member.receiver
