@@ -65,6 +65,8 @@ func (t *term) learn(ended []*lane) {
 		}
 		if l.confirmed > 0 {
 			delete(t.failing, l.rows[0].topic)
+		}
+		if l.confirmed > 0 && l.rows[0].msg.DeliverAt.IsZero() { // a delayed one has yet to meet the queues
 			delete(t.rejecting, l.rows[0].topic)
 		}
 	}

@@ -1,4 +1,4 @@
-// Package origin lets package mqsql tell the client what a [mq.Message] has no
+// Package origin lets package mqsql tell the client what a message has no
 // field for. It travels in the call's context, so it passes through a user's own
 // Producer or TxProducer.
 package origin
