@@ -100,6 +100,7 @@ func (l *lane) publishTogether(ctx context.Context, client *mq.Client, rows []*r
 	defer chain.Break() // what is still queued when ctx ends is left to the next relay
 	var sent []*mq.Confirmation
 	for _, r := range rows {
+		chain = chain.Next()
 		if sent = append(sent, client.PublishAsync(r.withOrigin(ctx, chain), r.topic, r.msg)); chain.Broken() {
 			break
 		}

@@ -3,6 +3,7 @@ package mqsql_test
 import (
 	"context"
 	"fmt"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -92,9 +93,14 @@ func TestARowThatIsTooLargeIsNotOvertaken(t *testing.T) {
 		msgs, ids := series("k", 200)
 		msgs[100].Body = make([]byte, client.Capabilities().MaxMessageSize+1)
 		r.enqueue(topic, msgs...)
-		r.relay(r.store, client)
+		store, log := r.logging()
+		r.relay(store, client)
 		r.wantInOrder(got, ids[:100])
 		r.eventually("the rest are held", func() bool { return r.count("mq_outbox WHERE hold > 0") == 100 })
+		r.wantCount("mq_holds WHERE seq = 101", 1)
+		if line := receive(r, log); !strings.Contains(line, "id="+ids[100]) {
+			r.Errorf("an earlier row was blamed: %s", line)
+		}
 		r.exec("UPDATE @.mq_outbox SET body = x''")
 		r.wantInOrder(got, ids[100:])
 	})

@@ -41,12 +41,26 @@ func Of(ctx context.Context, id string) Origin {
 // Chain is messages of one topic and key of which none may be stored after an
 // earlier one has failed. The client breaks it when one fails, and then fails the
 // rest instead of sending them. A nil Chain never breaks.
-type Chain struct{ broken atomic.Bool }
+type Chain struct {
+	broken atomic.Bool
+	next   atomic.Pointer[Chain]
+}
+
+// Next returns a chain that breaks with c, and whose own break leaves c whole. With
+// one for each message, a refusal spares the earlier ones that are still queued.
+// It is called at most once on each Chain.
+func (c *Chain) Next() *Chain {
+	next := &Chain{}
+	if c.next.Store(next); c.Broken() {
+		next.Break()
+	}
+	return next
+}
 
 // Break stops the rest of the chain.
 func (c *Chain) Break() {
-	if c != nil {
-		c.broken.Store(true)
+	for c != nil && !c.broken.Swap(true) {
+		c = c.next.Load()
 	}
 }
 
