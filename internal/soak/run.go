@@ -194,8 +194,9 @@ func (r *run) replace(ctx context.Context, slot int) error {
 // feed hands out numbers at a pace that spreads the messages over length.
 func (r *run) feed(ctx context.Context, length time.Duration) {
 	const tick = 20 * time.Millisecond
-	share := min(int(int64(r.messages)*int64(tick)/int64(length)/2)+1, maxCredit)
-	for next := 0; backoff.Sleep(ctx, tick) == nil; {
+	for next, last := 0, time.Now(); backoff.Sleep(ctx, tick) == nil; last = time.Now() {
+		// On a busy machine a tick takes longer.
+		share := min(int(int64(r.messages)*int64(time.Since(last))/int64(length)/2)+1, maxCredit)
 		for _, slot := range []int{lastingProducer, mortalProducer} {
 			if p := r.workers[slot].Load(); p.credit.Load() < maxCredit {
 				for number := next; number < next+share; number++ {
