@@ -291,13 +291,15 @@ type settings struct {
 	levels       []time.Duration
 	longestDelay time.Duration
 	dropsDue     bool
+	// indexes says that a message can be found by its ID.
+	indexes bool
 	// createsTopics and allowsMixed are the operator's rules for new topics.
 	createsTopics, allowsMixed bool
 }
 
 // defaultSettings stand in where the configuration may not be read.
 var defaultSettings = settings{
-	version: remoting.Version5, maxSize: 4 << 20, timer: true, longestDelay: 24 * time.Hour, createsTopics: true,
+	version: remoting.Version5, maxSize: 4 << 20, timer: true, longestDelay: 24 * time.Hour, createsTopics: true, indexes: true,
 	levels: parseLevels("1s 5s 10s 30s 1m 2m 3m 4m 5m 6m 7m 8m 9m 10m 20m 30m 1h 2h"),
 }
 
@@ -342,6 +344,8 @@ func (s *settings) apply(config string) {
 			s.dropsDue = value == "false"
 		case key == "messageDelayLevel":
 			s.levels = parseLevels(value)
+		case key == "messageIndexEnable":
+			s.indexes = value == "true"
 		case key == "autoCreateTopicEnable":
 			s.createsTopics = value == "true"
 		case key == "enableMixedMessageType":

@@ -10,7 +10,7 @@ import (
 // failuresToDegrade is how many failures in a row are more than a hiccup.
 const failuresToDegrade = 3
 
-var errAbsent = errors.New("no name server lists it")
+var errAbsent = errors.New("no name server lists it; if it has gone for good, list it with: " + retiredBrokers.command("BROKER"))
 
 // reportAbsent reports on the brokers that have a part of the group's topics but no
 // address, and so no member.

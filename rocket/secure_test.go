@@ -41,6 +41,7 @@ func TestLockedDown(t *testing.T) {
 	t.Run("TLSVerifies", l.verifies)
 	t.Run("WrongPassword", l.wrongPassword)
 	t.Run("WorksOnceProvisioned", l.works)
+	t.Run("PublishesWithPubAlone", l.publishesWithPubAlone)
 	t.Run("OverridesNoDenial", l.overridesNoDenial)
 	t.Run("NamesWhatIsMissing", l.namesWhatIsMissing)
 }
@@ -110,6 +111,27 @@ func (l lockedDown) works(t *testing.T) {
 	joined := subscribe(t, c, topic, "late", nil)
 	if joined.await(t, "new"); joined.distinct() != 1 {
 		t.Errorf("the late group got %d messages, want 1", joined.distinct())
+	}
+}
+
+func (l lockedDown) publishesWithPubAlone(t *testing.T) {
+	topic, user := unique("orders"), l.newUser(t)
+	admin := open(t, l.url, mq.WithCredentials(testbroker.User, testbroker.Password))
+	must(t, admin.Provision(t.Context(), mq.Needs{User: user, Publish: []string{topic}, ProducerGroups: []string{"blind"}}))
+	must(t, admin.Provision(t.Context(), mq.Needs{Subscribe: []mq.SubscriptionNeeds{{Topic: topic, Group: "g"}}}))
+	transactionsResolve(t, l.open(t, user), topic, "blind", subscribe(t, admin, topic, "g", nil))
+
+	cfg := testConfig(t, l.url)
+	cfg.Username, cfg.Password = user, driver.NewSecret(appPassword)
+	c := openDriver(t, cfg)
+	// It could not tell a half that has just been committed from one that is undecided.
+	_, err := (&producers{client: c, group: "blind"}).Prepare(t.Context(), outgoing(topic, "", []byte("m")))
+	wantError(t, err, driver.ErrUnsupported)
+
+	entry := c.topicFor(driver.Address{Topic: topic}).layoutRecord()
+	must(t, c.remember(t.Context(), entry, "b0:4"))
+	if found, err := c.recall(t.Context(), entry); err != nil || !slices.Equal(found.values, []string{"b0:4"}) {
+		t.Errorf("the record is %+v: %v", found, err)
 	}
 }
 

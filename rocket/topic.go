@@ -39,6 +39,8 @@ type topic struct {
 	turn    atomic.Uint32
 	finding atomic.Pointer[typeFinding]
 	granted atomic.Bool
+	// searchable says whether this user may look for a message by its ID.
+	searchable atomic.Pointer[bool]
 
 	// recorded is the layout that the name servers last had.
 	recorded atomic.Pointer[string]

@@ -30,6 +30,9 @@ func (p *producers) Prepare(ctx context.Context, msg *driver.Outgoing) (driver.H
 		return nil, err
 	}
 	queue, err := to.choose(msg.Key)
+	if err == nil {
+		err = to.checkSearchable(ctx, queue.broker)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -81,18 +84,46 @@ func (h *half) end(ctx context.Context, outcome int) error {
 	return sendError(err, h.topic)
 }
 
+// checkSearchable refuses a half message where [broker.hasCommitted] could not
+// work, so that mq keeps the message itself.
+func (t *topic) checkSearchable(ctx context.Context, b *broker) error {
+	s, err := b.master(ctx)
+	if err != nil {
+		return err
+	}
+	searchable := s.indexes
+	if known := t.searchable.Load(); searchable && known != nil {
+		searchable = *known
+	} else if searchable && t.client.credentials.AccessKey != "" {
+		reply, err := s.search(ctx, t.name, propertyHalf)
+		if reply == nil {
+			return explain(err, fmt.Sprintf("checking topic %q", t.name))
+		}
+		searchable = !remoting.Refused(err, remoting.NoPermission)
+		t.searchable.Store(new(searchable))
+	}
+	if !searchable {
+		return fmt.Errorf("%w: a half message for topic %q, whose index cannot be read", driver.ErrUnsupported, t.name)
+	}
+	return nil
+}
+
+// search returns the latest records that have an ID.
+func (s *session) search(ctx context.Context, topic, id string) (*remoting.Command, error) {
+	const namesakes = 3 // as many of the largest messages as a frame holds
+	return s.ask(ctx, remoting.QueryMessages, remoting.Text("topic", topic), remoting.Text("key", id),
+		remoting.Number("maxNum", namesakes), remoting.Text("beginTimestamp", "0"), remoting.Number("endTimestamp", int64(math.MaxInt64)))
+}
+
 // hasCommitted looks in the broker's index for the message of a half. A busy
 // broker asks about halves whose commits it has confirmed but not yet noted, and
-// the checker's answer would publish them again. In doubt, as for a user who may
-// not read the topic, it says no.
+// the checker's answer would publish them again. In doubt it says no.
 func (b *broker) hasCommitted(ctx context.Context, topic, id, token string) bool {
 	s, err := b.session(ctx)
 	if err != nil || id == "" {
 		return false
 	}
-	const namesakes = 3 // as many of the largest messages as a frame holds
-	reply, err := s.ask(ctx, remoting.QueryMessages, remoting.Text("topic", topic), remoting.Text("key", id),
-		remoting.Number("maxNum", namesakes), remoting.Text("beginTimestamp", "0"), remoting.Number("endTimestamp", int64(math.MaxInt64)))
+	reply, err := s.search(ctx, topic, id)
 	if err != nil {
 		return false
 	}
