@@ -111,7 +111,7 @@ func (o *oneQueue) storeOffset(offset int64) {
 
 // expect checks all that a member gets after its first skip deliveries, as body/redeliveries.
 // A last message shows that there is no more.
-func (o *oneQueue) expect(m *bareMember, skip int, want ...string) []driver.Delivery {
+func (o *oneQueue) expect(m *bareMember, skip int, want ...string) {
 	o.t.Helper()
 	m.await(o.t, skip+len(want))
 	o.publish("last", 1)
@@ -124,7 +124,6 @@ func (o *oneQueue) expect(m *bareMember, skip int, want ...string) []driver.Deli
 		o.t.Fatalf("got %q and then %s, want %q and no more", seen, last.Body, want)
 	}
 	m.Ack([]driver.Receipt{got[len(want)].Receipt})
-	return got[:len(want)]
 }
 
 func TestACrashRepeatsOnlyWhatIsUnfinished(t *testing.T) {
