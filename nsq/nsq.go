@@ -24,8 +24,8 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit/envelope"
 	"github.com/mq/mq/internal/backoff"
-	"github.com/mq/mq/nsq/internal/envelope"
 )
 
 // Driver is the driver for nsq:// URLs.

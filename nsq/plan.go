@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/nsq/internal/envelope"
+	"github.com/mq/mq/driver/driverkit/envelope"
 	"github.com/mq/mq/nsq/internal/wire"
 )
 

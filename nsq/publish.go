@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/nsq/internal/envelope"
+	"github.com/mq/mq/driver/driverkit/envelope"
 	"github.com/mq/mq/nsq/internal/wire"
 )
 

@@ -10,8 +10,8 @@ import (
 	gonsq "github.com/nsqio/go-nsq"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit/envelope"
 	"github.com/mq/mq/internal/backoff"
-	"github.com/mq/mq/nsq/internal/envelope"
 	"github.com/mq/mq/nsq/internal/wire"
 )
 

@@ -1,6 +1,6 @@
-// Package envelope stores in an NSQ body what NSQ has no field for. Messages
-// wait in brokers in this format, which docs/nsq.md describes, so version 1
-// must never change.
+// Package envelope stores a message's fields in front of its body, for a broker
+// that has no headers. Messages wait in brokers in this format, which docs/nsq.md
+// describes, so version 1 must never change.
 package envelope
 
 import (

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/nsq/internal/envelope"
+	"github.com/mq/mq/driver/driverkit/envelope"
 )
 
 var (
