@@ -14,6 +14,10 @@ import (
 	"github.com/mq/mq/rabbit/internal/ladder"
 )
 
+// maxStarting bounds the rungs that Provision creates at once. They slow each
+// other, and one that takes 5 s can be the end of a node's dead-lettering.
+const maxStarting = 4
+
 func (*conn) Groups(context.Context, string) ([]string, error) {
 	return nil, fmt.Errorf("%w: AMQP cannot list a topic's groups; name them, or see rabbitmqctl list_queues", driver.ErrUnsupported)
 }
@@ -42,17 +46,21 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 		return err
 	}
 	if err := c.annex.ensure(ctx, p.resources); err != nil {
-		return err
+		return classify(err)
 	}
 	var declaring sync.WaitGroup
 	rungs := ladder.Rungs()
-	failures := make([]error, len(rungs))
-	for i, r := range rungs {
-		declaring.Go(func() { failures[i] = c.annex.ensure(ctx, rung(r)) })
+	failures := make([]error, maxStarting)
+	for first := range failures {
+		declaring.Go(func() {
+			for i := first; i < len(rungs) && failures[first] == nil; i += maxStarting {
+				failures[first] = c.annex.ensure(ctx, rung(rungs[i]))
+			}
+		})
 	}
 	declaring.Wait()
 	if err := cmp.Or(failures...); err != nil {
-		return err
+		return classify(err)
 	}
 	if usage.User != "" {
 		return fmt.Errorf("%w: all else is provisioned, but AMQP cannot grant permissions; run: %s",

@@ -9,21 +9,14 @@ import (
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
-const (
-	// annexLinger is how long the annex stays open for a next use.
-	annexLinger = 5 * time.Second
-
-	// maxStarting bounds the queues that are being created at once. They slow each
-	// other, and one that takes 5 s can be the end of a node's dead-lettering.
-	maxStarting = 3
-)
+// annexLinger is how long the annex stays open for a next use.
+const annexLinger = 5 * time.Second
 
 // annex is the connection for requests that the broker may answer by dropping it.
 // It does that when it cannot start a queue or reach its leader, and once its
 // dead-lettering has crashed, for every rung until it restarts.
 type annex struct {
 	*redial.Link[*wire.Conn]
-	starting chan struct{}
 
 	mu    sync.Mutex
 	users int
@@ -31,12 +24,6 @@ type annex struct {
 }
 
 func (a *annex) ensure(ctx context.Context, needs []resource) error {
-	select {
-	case a.starting <- struct{}{}:
-		defer func() { <-a.starting }()
-	case <-ctx.Done():
-		return classify(ctx.Err())
-	}
 	return a.use(ctx, func(w *wire.Conn) error {
 		_, err := ensure(ctx, w, needs...)
 		return err

@@ -52,7 +52,6 @@ func open(ctx context.Context, s *settings) (driver.Conn, error) {
 	c.life, c.end = context.WithCancel(context.Background())
 	c.publishing = redial.New(c.dialOutlet)
 	c.control, c.annex.Link = c.link("consuming"), c.link("declaring")
-	c.annex.starting = make(chan struct{}, maxStarting)
 	c.maxConsumers.Store(maxShares)
 	w, err := c.control.Get(ctx)
 	if err == nil {
