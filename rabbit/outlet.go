@@ -58,11 +58,11 @@ type destination struct {
 type route struct {
 	place
 	*declaration
-	word       string       // names the destination in the ladder, once it is declared
-	refusable  bool         // it may lead to a queue whose refusal matters
-	ifReturned []resource   // are not declared unless a message comes back
-	proven     atomic.Bool  // a message has gone this way without closing its channel
-	refusedAt  atomic.Int64 // when a queue last refused a message twice, in Unix nanoseconds
+	word       atomic.Pointer[string] // names the destination in the ladder, once it is declared
+	refusable  bool                   // it may lead to a queue whose refusal matters
+	ifReturned []resource             // are not declared unless a message comes back
+	proven     atomic.Bool            // a message has gone this way without closing its channel
+	refusedAt  atomic.Int64           // when a queue last refused a message twice, in Unix nanoseconds
 }
 
 // declaration is one try at declaring resources. err is set before done is closed.
@@ -108,10 +108,7 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 	defer k.mu.Unlock()
 	if r := k.routes[to]; r != nil && r.stands() {
 		if r.dueAgain() {
-			o.begin(func(ctx context.Context) error {
-				_, err := o.declareRelayed(ctx, r.place)
-				return err
-			})
+			o.declareRelayed(r)
 		}
 		return r
 	}
@@ -125,10 +122,7 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 		}
 	}
 	if to.delayed {
-		r.declaration = o.begin(func(ctx context.Context) (err error) {
-			r.word, err = o.declareRelayed(ctx, r.place)
-			return err
-		})
+		r.declaration = o.declareRelayed(r)
 		r.again = time.Now().Add(recheckDelayed)
 	} else {
 		r.declaration = o.begin(func(ctx context.Context) error {
@@ -194,17 +188,34 @@ func (c *conn) ensure(ctx context.Context, needs []resource) error {
 	return err
 }
 
-// declareRelayed returns the word that leads from the ladder to a place: through
-// its relay, or straight there if that cannot be had.
-func (o *outlet) declareRelayed(ctx context.Context, p place) (word string, err error) {
-	if err := o.client.ensure(ctx, p.needs); err != nil {
-		return "", err
-	}
-	relay, needs := p.relay()
-	if err = o.client.annex.ensure(ctx, needs); cannotCreate(err) && !p.theirs {
-		return ladder.Word(p.name), nil
-	}
-	return ladder.Word(relay), err
+// declareRelayed finds the word that leads from the ladder to a route's place:
+// through its relay, or straight there for as long as that is not known to run.
+// A rung that meets a queue which is still starting tries again only minutes later.
+func (o *outlet) declareRelayed(r *route) *declaration {
+	return o.begin(func(ctx context.Context) error {
+		if err := o.client.ensure(ctx, r.needs); err != nil {
+			return err
+		}
+		relay, needs := r.relay()
+		relayed, direct := ladder.Word(relay), ladder.Word(r.name)
+		err := o.client.annex.ensure(ctx, needs)
+		if r.theirs { // the two are the same
+			r.word.Store(&relayed)
+			return err
+		}
+		if word := r.word.Load(); err == nil && (word == nil || *word != relayed) {
+			err = o.client.annex.use(ctx, func(w *wire.Conn) error {
+				_, _, err := o.client.inspectAsConsumer(ctx, w, relay) // what it is sent goes back, and expires
+				return err
+			})
+		}
+		if err == nil {
+			r.word.Store(&relayed)
+		} else {
+			r.word.Store(&direct)
+		}
+		return nil
+	})
 }
 
 // declareDelayed is for what may hold a queue that dead-letters.

@@ -249,7 +249,7 @@ func (s *shipment) encode(p *parcel) (m wire.Message, err error) {
 		if shorter := ladder.For(left); shorter != p.path && s.knowledge.has(shorter) {
 			p.path = shorter
 		}
-		m.Exchange, m.Key, m.Expiration = ladderName, p.path.Key(p.route.word), p.path.Expiration(left)
+		m.Exchange, m.Key, m.Expiration = ladderName, p.path.Key(*p.route.word.Load()), p.path.Expiration(left)
 	}
 	return m, nil
 }
