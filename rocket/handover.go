@@ -248,7 +248,7 @@ func (d *destination) sendCopies(ctx context.Context, queue target, copies []env
 		for _, e := range copies {
 			batch.body = remoting.AppendBatchItem(batch.body, e.properties, e.body)
 		}
-		if _, err := d.sendOne(ctx, queue, batch); !blamesAMessage(err) {
+		if err := d.sendOne(ctx, queue, batch); !blamesAMessage(err) {
 			for i := range copied {
 				copied[i] = err == nil
 			}
@@ -256,7 +256,7 @@ func (d *destination) sendCopies(ctx context.Context, queue target, copies []env
 		}
 	}
 	return each(copies, func(i int, e envelope) error {
-		_, err := d.sendOne(ctx, queue, e)
+		err := d.sendOne(ctx, queue, e)
 		copied[i] = err == nil
 		return err
 	})

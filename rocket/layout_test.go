@@ -8,7 +8,7 @@ import (
 
 func TestLayoutsAsOperatorsTypeThem(t *testing.T) {
 	for text, want := range map[string]string{
-		"b0:8;b1:4": "b0:8;b1:4", " b1: 4, b0 :8;\n": "b0:8;b1:4",
+		"b0:8;b1:4": "b0:8;b1:4", "b1: 4,\n b0 :8;": "b0:8;b1:4",
 		"": "", "b0": "", "8": "", "b0:0": "", "b0:-1": "", "b0:8;b0:8": "", "b0:8;b1": "", "b0:999999999": "",
 	} {
 		if l, ok := parseLayout(text); l.String() != want || ok != (want != "") {

@@ -219,7 +219,7 @@ func TestNewerFormatIsKeptAsItIs(t *testing.T) {
 	must(t, err)
 	to, err := c.resolve(t.Context(), driver.Address{Topic: intake.Topic})
 	must(t, err)
-	_, err = to.sendOne(t.Context(), to.route.targets[0], envelope{properties: remoting.AppendProperty(nil, propertyMeta, "2,?"), body: []byte("future")})
+	err = to.sendOne(t.Context(), to.route.targets[0], envelope{properties: remoting.AppendProperty(nil, propertyMeta, "2,?"), body: []byte("future")})
 	must(t, err)
 
 	r.Release([]driver.Receipt{in.await(t, 1)[0].Receipt})

@@ -201,12 +201,11 @@ func (p *parcel) encode(room *scratch, s *session) (e envelope, err error) {
 }
 
 // sendOne sends a copy, which counts as made once consumers will get it.
-func (d *destination) sendOne(ctx context.Context, to target, e envelope) (*remoting.Command, error) {
-	reply, err := d.sendEncoded(ctx, to, e)
-	if wasStored(err) {
-		return reply, nil
+func (d *destination) sendOne(ctx context.Context, to target, e envelope) error {
+	if _, err := d.sendEncoded(ctx, to, e); !wasStored(err) {
+		return err
 	}
-	return reply, err
+	return nil
 }
 
 // sendEncoded sends what is encoded already, and waits for the reply.
