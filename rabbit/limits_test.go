@@ -13,6 +13,7 @@ import (
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/testbroker"
 )
 
 func TestFullQueueHoldsUpOnlyItsOwnDelays(t *testing.T) {
@@ -42,18 +43,18 @@ func TestOversizeHeadersAreLeftOffADeadLetter(t *testing.T) {
 	}
 }
 
-func TestBroadcastSubscriberThatNeverReadsIsBounded(t *testing.T) {
+func TestSlowBroadcastSubscriberThatNeverReadsIsBounded(t *testing.T) {
+	testbroker.Slow(t)
 	const limit = 100_000
-	if testing.Short() {
-		t.Skip("it fills a queue")
-	}
 	url, topic := sharedURL(t), uniqueName()
 	var log logBuffer
 	c := open(t, url, mq.WithParam("queue_type", "classic"), mq.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
 	sub, err := c.Subscribe(t.Context(), topic, "g", mq.HandlerFunc(nop), mq.WithBroadcast())
 	must(t, err)
 	sub.Pause()
-	publish(t, c, topic, make([]mq.Message, limit+1000)...)
+	for range limit/1000 + 1 {
+		publish(t, c, topic, make([]mq.Message, 1000)...)
+	}
 	until(t, "the loss is logged", func() bool { return log.mentions("oldest messages are being dropped") })
 }
 
