@@ -83,8 +83,7 @@ func WithBatchWait(d time.Duration) SubscribeOption {
 // each message, and sees that message's result.
 //
 // [WithConcurrency] counts batches, and is 4 by default. [WithMaxInFlight] counts
-// messages, must allow a full batch, and by default allows twice as many batches as
-// can run, and two more. With [WithOrdering] a batch has one message of each key
+// messages, and must allow a full batch. Large messages make smaller batches. With [WithOrdering] a batch has one message of each key
 // at most. A message that has failed before has its last attempt alone, so that one
 // that spoils whole batches is the only one to be dead-lettered.
 func (c *Client) SubscribeBatch(ctx context.Context, topic, group string, h BatchHandler, opts ...SubscribeOption) (Subscription, error) {

@@ -53,7 +53,7 @@ func RedriveEach(report func(id string)) RedriveOption {
 }
 
 // Redrive returns a group's dead letters to that group alone, with their attempts
-// starting again, and says how many. It takes those that are there when it starts
+// starting again and no expiry, and says how many. It takes those that are there when it starts
 // and that no other reader holds. Each leaves the dead letters only once its copy
 // is confirmed, so it is safe to interrupt: the copies under way then get up to
 // 10 s. If an outage may have cut it short it returns an error, and can be repeated.
@@ -74,6 +74,7 @@ func (c *Client) Redrive(ctx context.Context, topic, group string, opts ...Redri
 			return false, nil // a plain client put it here, and it has no group to return to
 		}
 		out.Headers, out.Attempts, out.DueAt = stored.Without(out.Headers, stored.DeadPrefix), 0, time.Time{}
+		delete(out.Headers, stored.Expires)
 		return sc.Copy(ctx, c.publisher, out)
 	}
 	if err := apply(sc, opts...); err != nil {

@@ -86,4 +86,8 @@ type Message struct {
 	// Prepare. DeliverAt does so until a time; the past means now. Set only one.
 	Delay     time.Duration
 	DeliverAt time.Time
+
+	// ExpiresAt, unless zero, is the time after which no handler starts on the
+	// message, by the consumer's clock. It is then logged, counted and finished.
+	ExpiresAt time.Time
 }

@@ -154,6 +154,9 @@ type Hooks struct {
 	// attempt. Of d, only Topic, Group and Attempts are set.
 	Responded func(d *Delivery, r Response)
 
+	// Expired is called for each message that was finished unseen, past its ExpiresAt.
+	Expired func(topic, group string)
+
 	// Reconnected is called when a lost connection has been restored.
 	Reconnected func()
 
@@ -201,6 +204,13 @@ func (s *settings) hooksFor(topic, group string) *consume.Hooks {
 			for _, h := range s.hooks {
 				if h.Responded != nil {
 					h.Responded(&Delivery{Topic: topic, Group: group, Attempts: attempts}, responseOf(outcome))
+				}
+			}
+		},
+		Expired: func() {
+			for _, h := range s.hooks {
+				if h.Expired != nil {
+					h.Expired(topic, group)
 				}
 			}
 		},

@@ -200,6 +200,9 @@ func (c *Client) toWire(topic string, msg *Message, now time.Time, out *driver.O
 		To:      driver.Address{Topic: topic},
 		Message: driver.Message{ID: msg.ID, Key: msg.Key, Tag: msg.Tag, Headers: maps.Clone(msg.Headers), Body: msg.Body, Timestamp: now},
 	}
+	if !msg.ExpiresAt.IsZero() {
+		out.Headers = stored.With(out.Headers, map[string]string{stored.Expires: stored.FormatTime(msg.ExpiresAt)})
+	}
 	if msg.DeliverAt.After(now) {
 		out.DueAt = msg.DeliverAt
 	} else {
@@ -216,6 +219,9 @@ func fromWire(m *driver.Message) Message {
 	msg := Message{ID: m.ID, Key: m.Key, Tag: m.Tag, Body: m.Body}
 	if len(m.Headers) > 0 {
 		msg.Headers = stored.Without(m.Headers, driver.ReservedPrefix)
+		if text, expires := m.Headers[stored.Expires]; expires {
+			msg.ExpiresAt = stored.ParseTime(text)
+		}
 	}
 	return msg
 }

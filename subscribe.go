@@ -96,12 +96,39 @@ func WithConcurrency(n int) SubscribeOption {
 	}
 }
 
-// WithMaxInFlight bounds the messages that are taken from the broker and not yet
-// answered, running or waiting. The default is four times the concurrency.
+// WithMaxInFlight caps the messages that are taken from the broker for the handlers,
+// running or waiting. Below the cap, 2,048 by default, the subscription takes what
+// its handlers can start soon. Handlers that answer after they have returned may
+// have this many deliveries unanswered, or by default four times the concurrency.
 func WithMaxInFlight(n int) SubscribeOption {
 	return func(s *consume.Config) error {
 		s.MaxInFlight = n
 		return require(n > 0, "WithMaxInFlight needs 1 or more")
+	}
+}
+
+// WithKeyConcurrency bounds the handlers that this member runs at once for one Key,
+// such as a tenant's. The messages that wait behind it hold up no other key.
+func WithKeyConcurrency(n int) SubscribeOption {
+	return func(s *consume.Config) error {
+		s.KeyConcurrency = n
+		return require(n > 0, "WithKeyConcurrency needs 1 or more")
+	}
+}
+
+// Limiter paces handlers. A *rate.Limiter of golang.org/x/time/rate is one.
+type Limiter interface {
+	// Wait returns nil when one more message may start.
+	Wait(ctx context.Context) error
+}
+
+// WithLimiter starts each attempt only when l allows. The wait costs no attempt and
+// none of the handler's time, and leaves the backlog to the other members. One
+// Limiter may serve several subscriptions.
+func WithLimiter(l Limiter) SubscribeOption {
+	return func(s *consume.Config) error {
+		s.Limiter = l
+		return require(l != nil, "WithLimiter needs a limiter")
 	}
 }
 
@@ -163,7 +190,7 @@ func WithTags(tags ...string) SubscribeOption {
 
 // WithOrdering handles the messages of each Key one at a time, in the order they
 // were published, while different keys run in parallel. A failed message is retried
-// in place: it holds up its key, and others once the in-flight limit fills. Order
+// in place: it holds up its key, and no other. Order
 // does not cover delayed or transactional messages, or those with no key.
 //
 // A group's first subscription fixes whether it is ordered. NSQ cannot keep order.

@@ -37,9 +37,9 @@ func leasesAreRenewed(t *trial) {
 		err := errors.Join(t.hold(ctx, release), d.Touch())
 		t.wantError(err, nil, "a slow handler")
 		return err
-	}, mq.WithConcurrency(2), mq.WithMaxInFlight(8))
+	}, mq.WithKeyConcurrency(2))
 
-	ids := c.publish(g.topic, numbered("order", 20)...)
+	ids := c.publish(g.topic, keyed("tenant", numbered("order", 20))...)
 	g.awaitTotal(2)
 	time.Sleep(busy)
 	close(release)

@@ -50,8 +50,8 @@ func shutdownHandsBackUnstarted(t *trial) {
 	release := make(chan struct{})
 	g := member.consume(uniqueName(), billing, func(ctx context.Context, _ *mq.Delivery) error {
 		return t.hold(ctx, release)
-	}, mq.WithConcurrency(1), mq.WithMaxInFlight(32))
-	ids := member.publish(g.topic, numbered("order", 16)...)
+	}, mq.WithKeyConcurrency(1))
+	ids := member.publish(g.topic, keyed("tenant", numbered("order", 16))...)
 	running := g.awaitTotal(1)[0].ID
 	t.until("more messages wait in the member", func() bool { return held.now.Load() > 1 })
 

@@ -66,6 +66,13 @@ func numbered(prefix string, n int) []mq.Message {
 	return msgs
 }
 
+func keyed(key string, msgs []mq.Message) []mq.Message {
+	for i := range msgs {
+		msgs[i].Key = key
+	}
+	return msgs
+}
+
 func message(id string) mq.Message { return mq.Message{ID: id, Body: []byte(id)} }
 
 func delayed(id string, delay time.Duration) mq.Message {

@@ -38,8 +38,8 @@ type Attempt struct {
 	holding  bool // between HoldFinish and its release
 	held     bool // Finish was called meanwhile
 	node     list.Node[Attempt]
-	lease    *lease // until answered or taken away
-	keyQueue *keyQueue
+	lease    *lease    // until answered or taken away
+	keyQueue *keyQueue // where it lingers
 	response *Outcome
 	cause    error // why the context has ended
 }
@@ -169,6 +169,9 @@ func (a *Attempt) detachLocked() *lease {
 	l := a.lease
 	a.lease, l.attempt = nil, nil
 	a.sub.started--
+	if a.keyQueue = l.keyQueue; a.keyQueue != nil {
+		a.keyQueue.lingering++
+	}
 	a.sub.clearSuspectLocked(l)
 	return l
 }
@@ -178,14 +181,20 @@ func (a *Attempt) concludeIfOverLocked() {
 	if a.returned && a.lease == nil {
 		wait.StopTimer(&a.timer)
 		a.endContextLocked(context.Canceled)
+		s.advanceClockLocked()
 		a.node.Unlink()
+		s.finishedLocked()
 		if a.keyQueue != nil {
-			a.keyQueue.busy = false
+			a.keyQueue.lingering--
 			s.advanceKeyLocked(a.keyQueue)
 		}
 		if a.session.windingDownLocked() || s.stopping {
 			wait.Notify(s.wake)
 		}
+	}
+	if a.returned && a.lease != nil && !s.answersLater {
+		s.answersLater = true
+		wait.Notify(s.wake)
 	}
 	if a.returned {
 		s.wakeWorkerLocked()

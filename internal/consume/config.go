@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -30,7 +31,8 @@ type Broker struct {
 	// Reconnect is [driver.Config.Reconnect].
 	Reconnect func(ctx context.Context, what string, cause error, connect func(context.Context) error) error
 
-	suspects suspects
+	suspects            suspects
+	roundTrip, measured atomic.Int64 // the best, and how often
 }
 
 // Copier publishes retries and dead letters.
@@ -56,11 +58,16 @@ type Config struct {
 	Raw bool
 
 	Concurrency int
-	MaxInFlight int // 0 until Fit
-	MaxAttempts int
-	RetryDelay  func(attempts int) time.Duration
-	Timeout     time.Duration
-	Backoff     backoff.Policy // zero for none
+	// MaxInFlight bounds the attempts without an answer, and the window too unless
+	// Fit has filled it in.
+	MaxInFlight    int
+	maxWindow      int
+	KeyConcurrency int
+	Limiter        interface{ Wait(context.Context) error }
+	MaxAttempts    int
+	RetryDelay     func(attempts int) time.Duration
+	Timeout        time.Duration
+	Backoff        backoff.Policy // zero for none
 
 	Handle Handler
 	// With a BatchSize, HandleBatch is called instead. It calls Run of each attempt.
@@ -78,6 +85,7 @@ type Config struct {
 type Hooks struct {
 	Responded func(attempts int, outcome Outcome)
 	Degraded  func(cause error)
+	Expired   func()
 }
 
 var defaultRetryDelay = backoff.Policy{First: time.Second, Max: 15 * time.Minute}
@@ -94,6 +102,8 @@ func (c *Config) Fit(caps driver.Capabilities) error {
 	switch {
 	case c.Mode == driver.Ordered && !caps.Ordering:
 		return fmt.Errorf("%w: %s cannot keep messages in order", driver.ErrUnsupported, caps.Broker)
+	case c.Mode == driver.Ordered && c.KeyConcurrency > 1:
+		return fmt.Errorf("%w: WithOrdering runs one message of a key at a time, so it takes no higher WithKeyConcurrency", driver.ErrInvalid)
 	case c.MaxInFlight > 0 && c.MaxInFlight < c.BatchSize:
 		return fmt.Errorf("%w: WithMaxInFlight(%d) leaves no room for a batch of %d; raise it, or lower WithBatchSize", driver.ErrInvalid, c.MaxInFlight, c.BatchSize)
 	case caps.MaxWindow > 0 && wanted > caps.MaxWindow:
@@ -107,7 +117,9 @@ func (c *Config) Fit(caps driver.Capabilities) error {
 	if c.BatchSize > 0 {
 		roomy = 2 * (float64(c.Concurrency) + 1) * float64(c.BatchSize)
 	}
+	c.maxWindow = cmp.Or(c.maxWindow, c.MaxInFlight, WithinWindow(caps, int(min(max(roomy, defaultMaxWindow), math.MaxInt32))))
 	c.MaxInFlight = cmp.Or(c.MaxInFlight, WithinWindow(caps, int(min(roomy, math.MaxInt32))))
+	c.Concurrency = min(c.Concurrency, c.MaxInFlight)
 	return nil
 }
 
@@ -118,7 +130,7 @@ func WithinWindow(caps driver.Capabilities, n int) int {
 
 // Intake is what the driver is asked for.
 func (c *Config) Intake() driver.Intake {
-	intake := driver.Intake{Address: c.Queue, Mode: c.Mode, Guest: c.Guest, Window: max(c.MaxInFlight, 1), Tags: c.Tags}
+	intake := driver.Intake{Address: c.Queue, Mode: c.Mode, Guest: c.Guest, Window: max(c.Concurrency, 1), Tags: c.Tags}
 	if c.Mode != driver.Private {
 		intake.DeadLetters = stored.DeadLetters(c.Queue)
 	}

@@ -11,9 +11,10 @@ import (
 
 // dispatcher is the part of a subscription that gives messages to workers.
 type dispatcher struct {
-	ready   list.List[lease]
-	keys    map[string]*keyQueue
-	started int // attempts that have no answer yet
+	ready    list.List[lease]
+	keys     map[string]*keyQueue
+	keyLimit int
+	started  int // attempts that have no answer yet
 
 	work           sync.Cond
 	workers        int
@@ -24,45 +25,10 @@ type dispatcher struct {
 	batchTimer *time.Timer // set while a batch is filling
 }
 
-// keyQueue lines up the messages of one key in an ordered subscription.
-type keyQueue struct {
-	key    string
-	leases list.List[lease]
-	busy   bool // an attempt is not over, even if its message is gone
-}
-
 // enqueueLocked lets l start when its turn comes. A call to wakeWorkerLocked is due.
 func (s *Subscription) enqueueLocked(l *lease) {
-	if s.joinKeyLocked(l); l.keyQueue != nil {
-		s.advanceKeyLocked(l.keyQueue)
-	} else {
+	if s.joinKeyLocked(l) {
 		s.makeReadyLocked(l)
-	}
-}
-
-func (s *Subscription) joinKeyLocked(l *lease) {
-	if s.Mode != driver.Ordered || l.Key == "" || l.keyQueue != nil {
-		return
-	}
-	if l.keyQueue = s.keys[l.Key]; l.keyQueue == nil {
-		if s.keys == nil {
-			s.keys = map[string]*keyQueue{}
-		}
-		l.keyQueue = &keyQueue{key: l.Key}
-		s.keys[l.Key] = l.keyQueue
-	}
-	l.keyQueue.leases.Push(&l.inKey, l)
-}
-
-// advanceKeyLocked readies the first message of a key, if nothing is in its way.
-func (s *Subscription) advanceKeyLocked(q *keyQueue) {
-	switch first := q.leases.Front(); {
-	case q.busy:
-	case first == nil:
-		delete(s.keys, q.key)
-	case first.unstarted() && first.hold == nil && !first.hasTurn && !first.inQueue.Linked():
-		s.makeReadyLocked(first)
-		s.wakeWorkerLocked()
 	}
 }
 
@@ -70,6 +36,7 @@ func (s *Subscription) makeReadyLocked(l *lease) {
 	if l.suspect {
 		s.awaitTurnLocked(l)
 	} else {
+		l.readyAt = s.clock
 		s.ready.Push(&l.inQueue, l)
 	}
 }
@@ -79,7 +46,7 @@ func (s *Subscription) startableLocked() *lease {
 	switch {
 	case s.turn != nil:
 		return s.turn
-	case s.quarantineTimer == nil && s.ready.Len() > 0 && s.started < s.startLimitLocked():
+	case s.quarantineTimer == nil && s.startsLocked() > 0 && s.started < s.startLimitLocked():
 		return s.ready.Front()
 	}
 	return nil
@@ -96,7 +63,7 @@ func (s *Subscription) nextLocked() *lease {
 // wakeWorkerLocked sends one more worker to the queue, which then does the same. Quick
 // handlers so keep few workers awake, and slow ones soon have them all.
 func (s *Subscription) wakeWorkerLocked() {
-	switch {
+	switch s.askLimiterLocked(); {
 	case s.waking || s.workersStopped || s.nextLocked() == nil:
 	case s.idle > 0:
 		s.waking = true
@@ -125,12 +92,16 @@ func (s *Subscription) worker() {
 
 	s.mu.Lock()
 	s.waking = false
-	for !s.workersStopped {
+	for s.advanceClockLocked(); !s.workersStopped; {
 		l := s.nextLocked()
 		if l == nil {
 			s.idle++
 			s.work.Wait()
 			s.waking = false
+			s.advanceClockLocked()
+			continue
+		}
+		if s.dropIfExpiredLocked(l) {
 			continue
 		}
 		if s.BatchSize > 0 {
@@ -164,7 +135,7 @@ func (s *Subscription) stopWorkers() {
 // startLocked begins an attempt on l, and fills in the handler's message.
 func (s *Subscription) startLocked(l *lease, msg *driver.Message) *Attempt {
 	a := &Attempt{
-		sub: s, session: l.session, source: l.Receipt.Source, lease: l, keyQueue: l.keyQueue,
+		sub: s, session: l.session, source: l.Receipt.Source, lease: l,
 		id: l.ID, number: l.Attempts + 1, times: untimed,
 	}
 	if !l.DueAt.IsZero() || s.Timeout > 0 {
@@ -173,14 +144,14 @@ func (s *Subscription) startLocked(l *lease, msg *driver.Message) *Attempt {
 	*msg = l.Message
 	msg.Body = l.handlerBody()
 	l.inQueue.Unlink()
+	s.countBytesLocked(l, 0)
 	if l.attempt, l.tried = a, true; l.hasTurn {
 		s.turn = nil
+	} else if s.Limiter != nil {
+		s.tokens--
 	}
 	s.attempts.Push(&a.node, a)
 	s.started++
-	if l.keyQueue != nil {
-		l.keyQueue.busy = true
-	}
 	if s.Timeout > 0 {
 		a.deadline = time.Now().Add(s.Timeout)
 		a.timer = time.AfterFunc(s.Timeout, a.timeOut)
@@ -193,7 +164,7 @@ func (s *Subscription) startLocked(l *lease, msg *driver.Message) *Attempt {
 // up no handler timeout, and a pause or a shutdown hands them back.
 func (s *Subscription) batchIsDueLocked() bool {
 	first := s.ready.Front()
-	if first == nil || s.turn != nil || s.ready.Len() >= min(s.BatchSize, s.startLimitLocked()) {
+	if first == nil || s.turn != nil || s.startsLocked() >= min(s.BatchSize, s.startLimitLocked(), max(s.fitting, 1)) {
 		return true
 	}
 	left := s.BatchWait - time.Since(first.received)
@@ -213,6 +184,9 @@ func (s *Subscription) runBatchLocked() {
 	var attempts []*Attempt
 	msgs := make([]driver.Message, 0, min(s.BatchSize, s.ready.Len()))
 	for l := s.startableLocked(); l != nil && len(attempts) < s.BatchSize; l = s.startableLocked() {
+		if s.dropIfExpiredLocked(l) {
+			continue
+		}
 		alone := l.hasTurn || l.Attempts > 0 && s.isLast(l.Attempts+1)
 		if alone && len(attempts) > 0 {
 			break
@@ -226,7 +200,9 @@ func (s *Subscription) runBatchLocked() {
 	s.wakeWorkerLocked()
 
 	s.mu.Unlock()
-	s.HandleBatch(attempts, msgs)
+	if len(attempts) > 0 {
+		s.HandleBatch(attempts, msgs)
+	}
 	s.mu.Lock()
 
 	for _, a := range attempts {

@@ -15,9 +15,13 @@ var copyBackoff = backoff.Policy{First: time.Second, Max: time.Minute}
 
 // admitLocked decides what becomes of a message that has just arrived.
 func (s *Subscription) admitLocked(l *lease, now time.Time) {
-	switch {
-	case l.session.leavingLocked(l.Receipt.Source), s.Mode == driver.Shared && s.restingLocked():
+	switch se, source := l.session, l.Receipt.Source; {
+	case se.leavingLocked(source), se.rewinding[source], s.Mode == driver.Shared && s.restingLocked():
 		s.handBackLocked(l)
+	case s.overflowsLocked(l):
+		if s.handBackLocked(l); s.Mode == driver.Ordered {
+			se.rewindLocked(source)
+		}
 	case l.Unreadable != nil:
 		s.leaveUnreadLocked(l)
 	case s.Raw:
@@ -25,8 +29,10 @@ func (s *Subscription) admitLocked(l *lease, now time.Time) {
 	case s.Tags != nil && !slices.Contains(s.Tags, l.Tag):
 		s.ackLocked(l)
 	case s.recallLocked(l):
-		s.joinKeyLocked(l)
-		s.resumeLocked(l)
+		if s.joinKeyLocked(l) {
+			s.resumeLocked(l)
+		}
+	case s.dropIfExpiredLocked(l):
 	case l.DueAt.After(now):
 		s.postponeLocked(l, now)
 	default:
@@ -39,13 +45,27 @@ func (s *Subscription) resumeLocked(l *lease) {
 	switch now := time.Now(); {
 	case l.rejection != "":
 		s.deadLetterLocked(l, l.rejection)
-	case !l.DueAt.After(now):
+	case s.Raw, !l.DueAt.After(now):
 		s.enqueueLocked(l)
 	case s.retriesInPlace():
 		s.waitHereLocked(l, l.DueAt)
 	default:
 		s.postponeLocked(l, now)
 	}
+}
+
+// dropIfExpiredLocked finishes a message that is too late to start, or will be when it is due.
+func (s *Subscription) dropIfExpiredLocked(l *lease) bool {
+	if l.expiresAt.IsZero() || l.expiresAt.After(time.Now()) && l.expiresAt.After(l.DueAt) {
+		return false
+	}
+	id, expiresAt := l.ID, l.expiresAt
+	s.goroutines.Go(func() {
+		s.log.Warn("mq: message expired", "id", id, "expires_at", expiresAt)
+		s.Hooks.Expired()
+	})
+	s.ackLocked(l)
+	return true
 }
 
 // postponeLocked deals with a message that has come before it is due: after a broker's

@@ -26,6 +26,10 @@ type lease struct {
 	inSession, inQueue, inKey list.Node[lease]
 	keyQueue                  *keyQueue
 	tried                     bool // it has had an attempt here
+	aside                     bool // it is outside the handlers' window
+	waitingBytes              int
+	readyAt                   time.Duration
+	expiresAt                 time.Time
 	bodyDropped               bool
 	waited                    bool   // it has been held
 	suspect                   bool   // it has been redelivered often
@@ -35,17 +39,11 @@ type lease struct {
 
 	// At most one of these is set. With none, the message waits for a worker.
 	attempt *Attempt
-	hold    *hold
+	hold    *hold // it waits for a time
 	copy    *publish.Pending
 }
 
-// hold keeps a message in memory for a time.
-type hold struct {
-	timer *time.Timer
-	// aside says that it is outside the in-flight limit, so that it keeps no
-	// other message waiting.
-	aside bool
-}
+type hold struct{ timer *time.Timer }
 
 var spareLeases = sync.Pool{New: func() any { return new(lease) }}
 
@@ -54,6 +52,9 @@ func newLease(se *session, d *driver.Delivery, now time.Time) *lease {
 	l.Delivery, l.session, l.received = *d, se, now
 	if s := se.sub; l.Redeliveries >= redeliveriesToSuspect {
 		l.suspect = s.Mode != driver.Private && !s.Raw && !stored.IsDeadLetterTopic(s.Queue.Topic)
+	}
+	if text, expires := l.Headers[stored.Expires]; expires && se.sub.Hooks != nil && !stored.IsDeadLetterTopic(se.sub.Queue.Topic) {
+		l.expiresAt = stored.ParseTime(text)
 	}
 	if l.ID == "" {
 		l.ID = stored.NewID()
@@ -95,15 +96,19 @@ func (l *lease) unstarted() bool { return l.attempt == nil && l.copy == nil }
 // holdUntilLocked calls then, with the mutex held, unless l ends first. A zero time is never.
 func (s *Subscription) holdUntilLocked(l *lease, until time.Time, aside bool, then func()) {
 	l.waited = true
-	h := &hold{aside: aside && (l.bodyDropped || s.canHoldAsideLocked())}
-	if l.hold = h; h.aside {
-		s.countAsideLocked(1, len(l.Body))
+	h := new(hold)
+	if l.hold = h; l.bodyDropped {
+		s.countBytesLocked(l, 0)
+	} else {
+		s.countBytesLocked(l, l.Size()+leaseBytes)
 	}
+	s.setAsideLocked(l, aside && (l.bodyDropped || s.Mode == driver.Ordered || s.canHoldAsideLocked()))
 	if !until.IsZero() {
 		h.timer = time.AfterFunc(time.Until(until), func() {
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			if l.hold == h {
+				s.advanceClockLocked()
 				s.unholdLocked(l)
 				then()
 				s.wakeWorkerLocked()
@@ -119,9 +124,7 @@ func (s *Subscription) unholdLocked(l *lease) {
 	if h := l.hold; h != nil {
 		l.hold = nil
 		wait.StopTimer(&h.timer)
-		if h.aside {
-			s.countAsideLocked(-1, -len(l.Body))
-		}
+		s.setAsideLocked(l, false)
 	}
 }
 
@@ -134,12 +137,11 @@ func (s *Subscription) endLocked(l *lease) {
 	l.inSession.Unlink()
 	l.inQueue.Unlink()
 	s.clearSuspectLocked(l)
+	s.setAsideLocked(l, false)
+	s.countBytesLocked(l, 0)
 	l.dropBody()
 	l.copy = nil
-	if l.keyQueue != nil {
-		l.inKey.Unlink()
-		s.advanceKeyLocked(l.keyQueue)
-	}
+	s.leaveKeyLocked(l)
 	if se := l.session; len(se.acks) == 0 || se.windingDownLocked() {
 		wait.Notify(s.wake)
 	}
@@ -238,19 +240,13 @@ func (se *session) expire(now time.Time) {
 	}
 }
 
-// refreshLocked hands back a waiting message, to get it again on a new lease. In an
-// ordered group, only handing back everything at once keeps the order.
+// refreshLocked hands back a waiting message, to get it again on a new lease.
 func (s *Subscription) refreshLocked(l *lease) {
 	se := l.session
-	switch {
-	case s.Mode != driver.Ordered:
+	if s.Mode != driver.Ordered {
 		s.handBackLocked(l)
-	case !se.renewBy.IsZero() || se.leavingLocked(l.Receipt.Source):
-	case se.rewinder != nil:
+	} else if se.renewBy.IsZero() && !se.leavingLocked(l.Receipt.Source) {
 		se.renewBy = l.received.Add(s.limits.runUntil)
-		se.rewinds = append(se.rewinds, l.Receipt.Source)
-	default:
-		se.renewBy = l.received.Add(s.limits.runUntil)
-		se.beginClosingLocked()
+		se.rewindLocked(l.Receipt.Source)
 	}
 }

@@ -30,6 +30,8 @@ type session struct {
 	connected   bool
 	leases      list.List[lease]
 	withdrawals map[driver.Source]chan struct{}
+	rewinding   map[driver.Source]bool // asked for, and not withdrawn yet
+	losing      bool                   // leases are being taken away
 	closing     bool
 	renewBy     time.Time // when an ordered session that needs new leases stops waiting for handlers
 	degraded    error
@@ -62,10 +64,16 @@ func (se *session) Deliver(batch []driver.Delivery) {
 	if se.failure != nil || se.over {
 		return // closing the receiver hands them back
 	}
+	s.advanceClockLocked()
 	for _, l := range leases {
 		se.leases.Push(&l.inSession, l)
 		s.admitLocked(l, now)
 	}
+	if s.fitting == 0 {
+		s.fitSizesLocked()
+		wait.Notify(s.wake)
+	}
+	s.scheduleReviewLocked()
 	s.wakeWorkerLocked()
 }
 
@@ -96,6 +104,7 @@ func (se *session) Lost(source driver.Source) {
 	se.sub.mu.Lock()
 	defer se.sub.mu.Unlock()
 	se.loseLocked(func(l *lease) bool { return l.Receipt.Source == source })
+	delete(se.rewinding, source)
 	se.renewBy = time.Time{}
 }
 
@@ -146,13 +155,33 @@ func (se *session) Fail(err error) {
 // loseLocked forgets leases that the broker has taken back.
 func (se *session) loseLocked(matches func(*lease) bool) {
 	s := se.sub
+	se.losing = true
 	for _, l := range slices.Collect(se.leases.All()) {
 		if matches(l) {
 			s.rememberLocked(l)
 			s.takeAwayLocked(l, ErrLeaseLost)
 		}
 	}
+	se.losing = false
+	for _, q := range s.keys {
+		s.advanceKeyLocked(q)
+	}
 	wait.Notify(s.wake)
+}
+
+// rewindLocked has an ordered source delivered afresh, since only handing back all of
+// it at once keeps the order.
+func (se *session) rewindLocked(source driver.Source) {
+	switch {
+	case se.rewinder == nil:
+		se.beginClosingLocked()
+	case !se.rewinding[source] && !se.leavingLocked(source):
+		if se.rewinding == nil {
+			se.rewinding = map[driver.Source]bool{}
+		}
+		se.rewinding[source], se.rewinds = true, append(se.rewinds, source)
+		wait.Notify(se.sub.wake)
+	}
 }
 
 func (se *session) beginClosingLocked() {
@@ -214,6 +243,7 @@ func (se *session) flush() (over bool, failure error) {
 		if over || !se.busyLocked(func(other driver.Source) bool { return other == source }) {
 			withdrawn = append(withdrawn, settled)
 			delete(se.withdrawals, source)
+			delete(se.rewinding, source)
 			se.renewBy = time.Time{}
 		}
 	}

@@ -91,9 +91,12 @@ func (s *Subscription) settleLocked(l *lease, r Outcome, reason string) {
 // group it keeps no other message waiting, however many there are: past the room for
 // them, it gives up its body and is fetched again.
 func (s *Subscription) waitHereLocked(l *lease, until time.Time) {
+	if s.Mode != driver.Ordered {
+		s.leaveKeyLocked(l)
+	}
 	switch {
 	case s.Mode != driver.Shared || s.canHoldAsideLocked():
-		s.holdUntilLocked(l, until, s.Mode != driver.Ordered, func() { s.resumeLocked(l) })
+		s.holdUntilLocked(l, until, true, func() { s.resumeLocked(l) })
 	case l.session.deferrer != nil && !s.retriesInPlace():
 		s.deferToLocked(l, until)
 	default:
@@ -124,6 +127,11 @@ func (s *Subscription) replaceLocked(l *lease, out *driver.Outgoing) {
 	s.unholdLocked(l)
 	s.clearSuspectLocked(l)
 	l.inQueue.Unlink()
+	s.countBytesLocked(l, 0)
+	if s.Mode != driver.Ordered {
+		s.leaveKeyLocked(l)
+		s.setAsideLocked(l, false)
+	}
 	to := out.To
 	l.copy = s.broker.Copier.Forward(out, func(err error) {
 		s.mu.Lock()

@@ -41,6 +41,8 @@ type Subscription struct {
 	attempts list.List[Attempt]
 	dispatcher
 	flow
+	pauses
+	throttle
 	quarantine
 	progress map[string]progress
 	told     chan struct{} // closed when the hooks have heard the latest news
@@ -58,7 +60,7 @@ func (b *Broker) Subscribe(ctx context.Context, cfg Config) (*Subscription, erro
 		log:  b.Log.With("topic", cfg.Queue.Topic, "group", cfg.Group),
 		wake: make(chan struct{}, 1), done: make(chan struct{}),
 	}
-	s.work.L = &s.mu
+	s.work.L, s.epoch, s.keys, s.keyLimit = &s.mu, time.Now(), map[string]*keyQueue{}, keyLimitOf(&cfg)
 	s.intakeOpen, s.closeIntake = context.WithCancel(context.Background())
 	s.draining, s.stopDraining = context.WithCancel(context.Background())
 	if err := Call(ctx, s.connect); err != nil {
@@ -70,6 +72,9 @@ func (b *Broker) Subscribe(ctx context.Context, cfg Config) (*Subscription, erro
 			return b.Subscribe(ctx, cfg)
 		}
 		return nil, err
+	}
+	if !b.Caps.Local {
+		s.goroutines.Go(func() { b.measureRoundTrip(s.intakeOpen) })
 	}
 	go s.supervise()
 	return s, nil
@@ -86,11 +91,13 @@ func Call(ctx context.Context, do func(context.Context) error) error {
 // connect replaces the session.
 func (s *Subscription) connect(ctx context.Context) error {
 	intake := s.Intake()
-	se := &session{sub: s, window: intake.Window}
+	se := &session{sub: s}
 	se.calls.Lock() // a handler may answer before Receive has returned
 	defer se.calls.Unlock()
 	s.mu.Lock()
 	s.session, se.closing = se, s.stopping
+	intake.Window = max(s.windowLocked(), 1)
+	se.window = intake.Window
 	s.mu.Unlock()
 
 	receiver, err := s.broker.Conn.Receive(ctx, intake, se)
@@ -229,6 +236,7 @@ func (s *Subscription) Shutdown(ctx context.Context) error {
 		s.stopping = true
 		s.closeIntake()
 		wait.StopTimer(&s.backoffTimer)
+		wait.StopTimer(&s.reviewTimer)
 		s.session.beginClosingLocked()
 	}
 	s.mu.Unlock()

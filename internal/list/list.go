@@ -41,6 +41,19 @@ func (l *List[T]) Push(n *Node[T], value *T) {
 	l.length++
 }
 
+// PushFront moves n, a part of value, to the front of l.
+func (l *List[T]) PushFront(n *Node[T], value *T) {
+	n.Unlink()
+	n.next, n.list, n.value = l.front, l, value
+	if l.front == nil {
+		l.back = n
+	} else {
+		l.front.prev = n
+	}
+	l.front = n
+	l.length++
+}
+
 // All yields the values from the front. The loop may unlink the one it is at.
 func (l *List[T]) All() iter.Seq[*T] {
 	return func(yield func(*T) bool) {

@@ -131,7 +131,7 @@ func (r *Requester) open(ctx context.Context, in *inbox) (err error) {
 	}
 	if in.sub == nil {
 		cfg := consume.NewConfig(stored.Replies(in.topic), in.handle)
-		cfg.Mode, cfg.Concurrency, cfg.MaxInFlight = driver.Private, 1, consume.WithinWindow(r.Publisher.Caps, 256)
+		cfg.Mode, cfg.Concurrency = driver.Private, consume.WithinWindow(r.Publisher.Caps, 64)
 		in.sub, err = r.Subscribe(ctx, cfg)
 	}
 	if err == nil {

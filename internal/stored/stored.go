@@ -48,6 +48,9 @@ const (
 	ReplyError      = driver.ReservedPrefix + "reply-error"
 )
 
+// Expires is the time after which a message must not start.
+const Expires = driver.ReservedPrefix + "expires"
+
 // Pass marks the copies that one scan has made, so that it knows them if they come
 // round again.
 const Pass = driver.ReservedPrefix + "pass"

@@ -48,7 +48,7 @@ func TestLibraryHeadersFitTheReservedRoom(t *testing.T) {
 	}
 	worst := driver.Message{Headers: With(dead, map[string]string{
 		TxKey: NewID(), TxTopic: name, TxDue: FormatTime(time.Unix(1<<31, 1)), Pass: NewID(),
-		TxAdopted: LentKey,
+		TxAdopted: LentKey, Expires: FormatTime(time.Unix(1<<31, 1)),
 	})}
 	if worst.Size() > ReservedSize {
 		t.Errorf("they take %d bytes of %d", worst.Size(), ReservedSize)

@@ -49,6 +49,9 @@ func keyOf(half *driver.Message) string { return cmp.Or(half.Headers[stored.TxKe
 func messageOf(half *driver.Message) *driver.Outgoing {
 	out := &driver.Outgoing{Message: *half, To: driver.Address{Topic: half.Headers[stored.TxTopic]}}
 	out.Headers, out.Attempts = stored.Without(half.Headers, driver.ReservedPrefix), 0
+	if expires, ok := half.Headers[stored.Expires]; ok {
+		out.Headers = stored.With(out.Headers, map[string]string{stored.Expires: expires})
+	}
 	out.DueAt = stored.ParseTime(half.Headers[stored.TxDue])
 	return out
 }
