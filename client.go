@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/backoff"
 	"github.com/mq/mq/internal/consume"
 	"github.com/mq/mq/internal/dsn"
 	"github.com/mq/mq/internal/publish"
@@ -62,7 +64,15 @@ func OpenDriver(ctx context.Context, d driver.Driver, url string, opts ...Option
 		return nil, err
 	}
 	s.OnReconnect = func() { go s.reconnected() }
-	conn, err := d.Open(ctx, s.Config)
+	var conn driver.Conn
+	tries := 0
+	err = driverkit.Retry(ctx, s.openTries, func(ctx context.Context) (err error) {
+		conn, err = d.Open(ctx, s.Config)
+		if tries++; driver.Retryable(err) && s.openTries == 0 && backoff.WorthLogging(tries) {
+			s.Logger.Warn("mq: waiting for the broker", "to", s.place(), "error", err)
+		}
+		return err
+	})
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", s.place(), err)
 	}

@@ -3,16 +3,20 @@ package mq
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"iter"
+	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/consume"
 	"github.com/mq/mq/internal/scan"
 	"github.com/mq/mq/internal/stored"
+	"github.com/mq/mq/internal/wait"
 )
 
 // DeadLetterTopic names the topic that holds a group's dead letters. Subscribe to
@@ -25,31 +29,56 @@ func DeadLetterTopic(topic, group string) string {
 // copyConcurrency lets the copies of a redrive or a move share writes.
 const copyConcurrency = 128
 
-// RedriveOption configures [Client.Redrive].
-type RedriveOption func(*scan.Scan) error
+// RedriveOption configures [Client.Redrive] and [Client.Discard].
+type RedriveOption func(*redriveSettings) error
 
-// RedriveIDs redrives only the dead letters with these IDs.
+type redriveSettings struct {
+	*scan.Scan
+	ids        map[string]bool
+	conditions []func(*Delivery) bool
+	edits      []func(*Message) error
+}
+
+// RedriveIDs takes only the dead letters with these IDs.
 func RedriveIDs(ids ...string) RedriveOption {
-	chosen := make(map[string]bool, len(ids))
-	for _, id := range ids {
-		chosen[id] = true
-	}
-	return func(sc *scan.Scan) error {
-		earlier := sc.Wanted
-		sc.Wanted = func(m *driver.Message) bool { return chosen[m.ID] || earlier != nil && earlier(m) }
+	return func(s *redriveSettings) error {
+		if s.ids == nil {
+			s.ids = map[string]bool{}
+		}
+		for _, id := range ids {
+			s.ids[id] = true
+		}
 		return nil
+	}
+}
+
+// RedriveIf takes only the dead letters for which wanted is true. It is called one at a
+// time, with those that earlier options have left, so it can also count or pace them.
+func RedriveIf(wanted func(*Delivery) bool) RedriveOption {
+	return func(s *redriveSettings) error {
+		s.conditions = append(s.conditions, wanted)
+		return require(wanted != nil, "RedriveIf needs a function")
+	}
+}
+
+// RedriveEdit changes each message on its way back, one call at a time. An error leaves
+// that dead letter as it was, and ends the redrive.
+func RedriveEdit(edit func(*Message) error) RedriveOption {
+	return func(s *redriveSettings) error {
+		s.edits = append(s.edits, edit)
+		return require(edit != nil, "RedriveEdit needs a function")
 	}
 }
 
 // RedriveProgress has report called with the count so far, after each message.
 func RedriveProgress(report func(redriven int)) RedriveOption {
-	return func(sc *scan.Scan) error { sc.Progress = report; return nil }
+	return func(s *redriveSettings) error { s.Progress = report; return nil }
 }
 
 // RedriveEach has report called with the ID of each message that is redriven, one
 // call at a time. Several dead letters may share an ID.
 func RedriveEach(report func(id string)) RedriveOption {
-	return func(sc *scan.Scan) error { sc.Took = report; return nil }
+	return func(s *redriveSettings) error { s.Took = report; return nil }
 }
 
 // Redrive returns a group's dead letters to that group alone, with their attempts
@@ -60,83 +89,161 @@ func RedriveEach(report func(id string)) RedriveOption {
 //
 // topic may also be a [DeadLetterTopic] or a [ParkedTopic], with any group.
 func (c *Client) Redrive(ctx context.Context, topic, group string, opts ...RedriveOption) (int, error) {
-	queue, err := stored.Queue(topic, group)
+	queue, s, err := c.selectDeadLetters(ctx, topic, group, opts)
 	if err != nil {
 		return 0, err
 	}
-	sc := c.scanOf(stored.DeadLetters(queue), copyConcurrency)
-	sc.Visit = func(ctx context.Context, m *driver.Message) (bool, error) {
+	var editing sync.Mutex
+	s.Visit = func(ctx context.Context, m *driver.Message) (bool, error) {
 		out := &driver.Outgoing{Message: *m, To: queue, Salvage: true}
 		if from, known := m.Headers[stored.DeadTopic]; known {
 			out.To = driver.Address{Topic: from, Group: m.Headers[stored.DeadGroup]}
 		}
-		if stored.DeadLetters(out.To) != sc.Queue || out.To == sc.Queue {
+		if stored.DeadLetters(out.To) != s.Queue || out.To == s.Queue {
 			return false, nil // a plain client put it here, and it has no group to return to
 		}
 		out.Headers, out.Attempts, out.DueAt = stored.Without(out.Headers, stored.DeadPrefix), 0, time.Time{}
 		delete(out.Headers, stored.Expires)
-		return sc.Copy(ctx, c.publisher, out)
+		if err := c.edit(&editing, &out.Message, s.edits); err != nil {
+			return false, fmt.Errorf("edit message %q: %w", m.ID, err)
+		}
+		return s.Copy(ctx, c.publisher, out)
 	}
-	if err := apply(sc, opts...); err != nil {
+	return s.Run(ctx)
+}
+
+// edit changes what a user sees of m, and keeps the rest.
+func (c *Client) edit(turn *sync.Mutex, m *driver.Message, edits []func(*Message) error) error {
+	if len(edits) == 0 {
+		return nil
+	}
+	turn.Lock()
+	defer turn.Unlock()
+	msg, kept := fromWire(m), stored.With(m.Headers, nil)
+	maps.DeleteFunc(kept, func(name, _ string) bool { return !strings.HasPrefix(name, driver.ReservedPrefix) })
+	msg.Headers = stored.With(msg.Headers, nil)
+	for _, edit := range edits {
+		if err := edit(&msg); err != nil {
+			return err
+		}
+	}
+	var edited driver.Outgoing
+	if err := c.toWire("edited", &msg, time.Now(), &edited); err != nil {
+		return err
+	}
+	edited.ID, edited.Timestamp, edited.Headers = cmp.Or(edited.ID, m.ID), m.Timestamp, stored.With(kept, edited.Headers)
+	*m = edited.Message
+	return nil
+}
+
+// Discard removes dead letters for good, and says how many. It takes the same ones as
+// [Client.Redrive] would with these options.
+func (c *Client) Discard(ctx context.Context, topic, group string, opts ...RedriveOption) (int, error) {
+	_, s, err := c.selectDeadLetters(ctx, topic, group, opts)
+	if err := cmp.Or(err, require(len(s.edits) == 0, "Discard takes no RedriveEdit")); err != nil {
 		return 0, err
 	}
-	return sc.Run(ctx)
+	s.Visit = func(context.Context, *driver.Message) (bool, error) { return true, nil }
+	return s.Run(ctx)
+}
+
+func (c *Client) selectDeadLetters(ctx context.Context, topic, group string, opts []RedriveOption) (driver.Address, *redriveSettings, error) {
+	queue, err := stored.Queue(topic, group)
+	s := &redriveSettings{Scan: c.scanOf(stored.DeadLetters(queue), copyConcurrency)}
+	if err := cmp.Or(err, apply(s, opts...)); err != nil {
+		return queue, s, err
+	}
+	var asking sync.Mutex
+	s.Wanted = func(m *driver.Message) bool {
+		if s.ids != nil && !s.ids[m.ID] || len(s.conditions) == 0 {
+			return s.ids == nil || s.ids[m.ID]
+		}
+		asking.Lock()
+		defer asking.Unlock()
+		d := listed(s.Queue, m)
+		return !slices.ContainsFunc(s.conditions, func(wanted func(*Delivery) bool) bool { return !wanted(d) })
+	}
+	return queue, s, c.refuseUnknownDeadLetters(ctx, queue)
+}
+
+// refuseUnknownDeadLetters lets through those that have outlived their group.
+func (c *Client) refuseUnknownDeadLetters(ctx context.Context, queue driver.Address) error {
+	_, err := c.statsOf(ctx, queue)
+	if !errors.Is(err, ErrNotFound) {
+		return nil
+	}
+	if dead, deadErr := c.statsOf(ctx, stored.DeadLetters(queue)); deadErr != nil || dead.Ready > 0 {
+		return nil
+	}
+	return c.suggest(ctx, queue, err)
 }
 
 // DeadLetters lists a group's dead letters and leaves them where they are. Other
-// readers do not see those listed until the loop ends, and answering one is
+// readers may not see those listed until the loop ends, and answering one is
 // [ErrLeaseLost]. An error is the last item.
 func (c *Client) DeadLetters(ctx context.Context, topic, group string) iter.Seq2[*Delivery, error] {
 	return func(yield func(*Delivery, error) bool) {
 		queue, err := stored.Queue(topic, group)
+		if err == nil {
+			err = c.refuseUnknownDeadLetters(ctx, queue)
+		}
 		if err != nil {
 			yield(nil, err)
 			return
 		}
-		ctx, stop := context.WithCancel(ctx)
-		found, ended := make(chan *Delivery), make(chan struct{})
-		defer func() { stop(); <-ended }()
+		c.list(ctx, stored.DeadLetters(queue), 0)(yield)
+	}
+}
 
-		sc := c.scanOf(stored.DeadLetters(queue), 1)
-		reader := consume.NewConfig(sc.Queue, nil)
-		sc.Visit = func(_ context.Context, m *driver.Message) (bool, error) {
-			select {
-			case found <- newDelivery(&reader, consume.Detached(true), m):
-			case <-ctx.Done():
-			}
-			return false, nil
+// list shows up to limit messages of a queue, or with 0 all.
+func (c *Client) list(ctx context.Context, queue driver.Address, limit int) iter.Seq2[*Delivery, error] {
+	return func(yield func(*Delivery, error) bool) {
+		count, open := 0, true
+		show := func(m *driver.Message) bool {
+			count++
+			open = yield(listed(queue, m), nil)
+			return open && count != limit
 		}
-		go func() {
-			defer close(ended)
-			_, err = sc.Run(ctx)
-		}()
-		for {
-			select {
-			case d := <-found:
-				if !yield(d, nil) {
-					return
-				}
-			case <-ended:
-				if err != nil {
-					yield(nil, err)
-				}
-				return
-			}
+		err := ErrUnsupported
+		if browser, ok := c.conn.(driver.Browser); wait.Closed(c.closed) {
+			err = ErrClosed
+		} else if ok {
+			err = ifFound(browser.Browse(ctx, queue, show))
+		}
+		if errors.Is(err, ErrUnsupported) && count == 0 {
+			err = c.scanOf(queue, 1).List(ctx, limit, show)
+		}
+		if err != nil && open {
+			yield(nil, err)
 		}
 	}
 }
 
+func listed(queue driver.Address, m *driver.Message) *Delivery {
+	return newDelivery(&consume.Config{Queue: queue, Group: queue.Group}, consume.Detached(true), m)
+}
+
 // MoveOption configures [Client.Move].
-type MoveOption func(*scan.Scan) error
+type MoveOption func(*moveSettings) error
+
+type moveSettings struct {
+	*scan.Scan
+	group string
+}
 
 // MoveProgress has report called with the count so far, after each message.
 func MoveProgress(report func(moved int)) MoveOption {
-	return func(sc *scan.Scan) error { sc.Progress = report; return nil }
+	return func(s *moveSettings) error { s.Progress = report; return nil }
 }
 
 // MoveFollow keeps moving messages as they come, until the context ends.
 func MoveFollow() MoveOption {
-	return func(sc *scan.Scan) error { sc.Follow = true; return nil }
+	return func(s *moveSettings) error { s.Follow = true; return nil }
+}
+
+// MoveToGroup moves into a group of another name, which may be on the same client.
+func MoveToGroup(group string) MoveOption {
+	return func(s *moveSettings) error { s.group = group; return driver.CheckName("group", group) }
 }
 
 // Move drains a group into the same group on another client's broker, and says how
@@ -147,39 +254,34 @@ func MoveFollow() MoveOption {
 // It ends when no message is ready, or with an error if an outage may have cut it
 // short. Brokers do not give out a delayed message until it is due, or nearly:
 // [MoveFollow] waits for those. Where the broker can list groups, one that it does
-// not have is [ErrInvalid].
+// not have is [ErrNotFound], and [ErrInvalid] too.
 func (c *Client) Move(ctx context.Context, to *Client, topic, group string, opts ...MoveOption) (int, error) {
 	queue, err := stored.Queue(topic, group)
-	if err := cmp.Or(err, require(to != nil && to != c, "Move needs another client to move to")); err != nil {
+	s := &moveSettings{c.scanOf(queue, copyConcurrency), queue.Group}
+	if err := cmp.Or(err, apply(s, opts...)); err != nil {
 		return 0, err
 	}
-	sc := c.scanOf(queue, copyConcurrency)
-	sc.Visit = func(ctx context.Context, m *driver.Message) (bool, error) {
-		return sc.Copy(ctx, to.publisher, &driver.Outgoing{Message: *m, To: queue})
-	}
-	if err := apply(sc, opts...); err != nil {
+	target, err := stored.Queue(topic, s.group)
+	if err := cmp.Or(err, require(to != nil && (to != c || target != queue), "Move needs another client or group to move to")); err != nil {
 		return 0, err
 	}
-	if err := c.refuseUnknown(ctx, queue); err != nil {
-		return 0, err
+	if _, err := c.statsOf(ctx, queue); errors.Is(err, ErrNotFound) && !s.Follow || c.lacks(ctx, queue) {
+		return 0, fmt.Errorf("%w: %w", ErrInvalid, c.suggest(ctx, queue, ErrNotFound))
 	}
-	return sc.Run(ctx)
+	s.Visit = func(ctx context.Context, m *driver.Message) (bool, error) {
+		return s.Copy(ctx, to.publisher, &driver.Outgoing{Message: *m, To: target})
+	}
+	return s.Run(ctx)
 }
 
-// refuseUnknown returns an error if the broker says that it has no such group.
-func (c *Client) refuseUnknown(ctx context.Context, queue driver.Address) error {
-	if stored.IsDeadLetterTopic(queue.Topic) { // its queue may come only with the first dead letter
-		return nil
-	}
+// lacks reports whether the broker lists a topic's groups, and has nothing for this one.
+func (c *Client) lacks(ctx context.Context, queue driver.Address) bool {
 	groups, err := c.groupsOf(ctx, queue.Topic)
-	if err != nil || slices.Contains(groups, queue.Group) {
-		return nil
+	if ifFound(err) != nil || slices.Contains(groups, queue.Group) || stored.IsDeadLetterTopic(queue.Topic) {
+		return false
 	}
-	// Messages can wait for a group that has not subscribed yet.
-	if stats, err := c.statsOf(ctx, queue); err != nil || stats.Ready > 0 || stats.Delayed > 0 {
-		return nil
-	}
-	return fmt.Errorf("%w: topic %q has no group %q; it has %s", ErrInvalid, queue.Topic, queue.Group, cmp.Or(strings.Join(groups, ", "), "none"))
+	stats, err := c.statsOf(ctx, queue) // messages can wait for a group that has not subscribed yet
+	return ifFound(err) == nil && stats.Ready <= 0 && stats.Delayed <= 0
 }
 
 func (c *Client) scanOf(queue driver.Address, concurrency int) *scan.Scan {

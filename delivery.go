@@ -44,6 +44,8 @@ type DeadLetter struct {
 	// Error is the last attempt's, cut to 1 KiB.
 	Error    string
 	Attempts int
+	// At is when it was dead-lettered.
+	At time.Time
 }
 
 func newDelivery(cfg *consume.Config, a *consume.Attempt, m *driver.Message) *Delivery {
@@ -53,7 +55,7 @@ func newDelivery(cfg *consume.Config, a *consume.Attempt, m *driver.Message) *De
 	}
 	if topic, dead := m.Headers[stored.DeadTopic]; dead {
 		attempts, _ := strconv.Atoi(m.Headers[stored.DeadAttempts])
-		d.DeadLetter = &DeadLetter{Topic: topic, Group: m.Headers[stored.DeadGroup], Error: m.Headers[stored.DeadError], Attempts: attempts}
+		d.DeadLetter = &DeadLetter{topic, m.Headers[stored.DeadGroup], m.Headers[stored.DeadError], attempts, stored.ParseTime(m.Headers[stored.DeadAt])}
 	}
 	return d
 }

@@ -25,6 +25,8 @@ var (
 	ErrUnavailable = driver.ErrUnavailable
 	// ErrDenied means that the broker refused the credentials, or that they lack a permission.
 	ErrDenied = driver.ErrDenied
+	// ErrNotFound means that a topic or group does not exist.
+	ErrNotFound = driver.ErrNotFound
 	// ErrClosed means that the client or producer has been shut down.
 	ErrClosed = driver.ErrClosed
 	// ErrResponded means that the delivery has been answered already.

@@ -1,11 +1,14 @@
 package mq_test
 
 import (
+	"context"
 	"errors"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
 )
 
 func TestBadURLNamesTheCauseAndShowsNoSecret(t *testing.T) {
@@ -37,4 +40,40 @@ func TestBadURLNamesTheCauseAndShowsNoSecret(t *testing.T) {
 			t.Errorf("Open(%q) = %v; want ErrInvalid naming %q, without the secret", raw, err, cause)
 		}
 	}
+}
+
+// late is a broker that is up after a minute, and then perhaps refuses the login.
+type late struct {
+	*mortal
+	upAt    time.Time
+	refusal error
+}
+
+func (l late) Open(context.Context, driver.Config) (driver.Conn, error) {
+	if time.Now().Before(l.upAt) {
+		return nil, mq.ErrUnavailable
+	}
+	return l.mortal, l.refusal
+}
+
+func TestWaitingForTheBroker(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		broker := late{&mortal{stub: &stub{}}, time.Now().Add(time.Minute), nil}
+		_, err := mq.OpenDriver(t.Context(), broker, "stub://")
+		r.fails(err, mq.ErrUnavailable)
+		client, err := mq.OpenDriver(t.Context(), broker, "stub://", mq.WithWaitForBroker(), mq.WithLogger(quiet))
+		r.ok(err)
+		defer func() { r.ok(client.Close()) }()
+
+		r.started(client.Subscribe(t.Context(), "jobs", "workers", mq.HandlerFunc(work)))
+		broker.crash()
+		r.after(time.Second)
+		if all := client.Subscriptions(); len(all) != 1 || all[0].State != mq.StateReconnecting || !errors.Is(all[0].Cause, mq.ErrUnavailable) {
+			t.Errorf("Subscriptions = %v", all)
+		}
+
+		broker.refusal = mq.ErrDenied
+		_, err = mq.OpenDriver(t.Context(), broker, "stub://", mq.WithWaitForBroker())
+		r.fails(err, mq.ErrDenied)
+	})
 }

@@ -22,6 +22,7 @@ type Option func(*settings) error
 
 type settings struct {
 	driver.Config
+	openTries         int // 0 is endless
 	publishLimit      publish.Amount
 	middleware        []Middleware
 	publishMiddleware []PublishMiddleware
@@ -30,7 +31,7 @@ type settings struct {
 
 func defaultSettings(cfg driver.Config) *settings {
 	cfg.Logger, cfg.Dial, cfg.Traits = slog.Default(), new(net.Dialer).DialContext, stored.Traits
-	return &settings{Config: cfg, publishLimit: publish.Amount{Count: 8192, Bytes: 16 << 20}}
+	return &settings{Config: cfg, openTries: 1, publishLimit: publish.Amount{Count: 8192, Bytes: 16 << 20}}
 }
 
 // place names the broker without its credentials.
@@ -92,6 +93,15 @@ func WithTLS(cfg *tls.Config) Option {
 func WithCredentials(user, password string) Option {
 	return func(s *settings) error {
 		s.Username, s.Password = user, driver.NewSecret(password)
+		return nil
+	}
+}
+
+// WithWaitForBroker has [Open] keep trying until its context ends, for an application
+// that may start before its broker. A refused login or a wrong URL still fails at once.
+func WithWaitForBroker() Option {
+	return func(s *settings) error {
+		s.openTries = 0
 		return nil
 	}
 }

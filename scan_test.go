@@ -2,6 +2,7 @@ package mq_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"testing"
@@ -168,5 +169,49 @@ func TestListingIsTrueWhateverTheClocksAndRepeats(t *testing.T) {
 			listed = append(listed, d.ID)
 		}
 		r.same(listed, "1", "2")
+	})
+}
+
+func TestManyDeadLettersAreListedOnceEachAndFewAreHeld(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		const letters = 15_000
+		sub := r.started(r.Subscribe(t.Context(), "jobs", "workers", mq.HandlerFunc(func(context.Context, *mq.Delivery) error {
+			return mq.Permanent(errors.New("bad"))
+		})))
+		_, err := r.PublishBatch(t.Context(), "jobs", make([]mq.Message, letters))
+		r.ok(err)
+		r.after(time.Second)
+		r.ok(sub.Shutdown(t.Context()))
+
+		client, _ := r.distant(20 * time.Millisecond) // which cannot browse
+		listed := map[string]int{}
+		for d, err := range client.DeadLetters(t.Context(), "jobs", "workers") {
+			r.ok(err)
+			if listed[d.ID]++; listed[d.ID] > 1 {
+				t.Fatalf("%s was listed again", d.ID)
+			}
+			if len(listed) == letters {
+				stats, err := r.Stats(t.Context(), mq.DeadLetterTopic("jobs", "workers"))
+				if r.ok(err); stats[0].InFlight > 13_000 {
+					t.Errorf("%d are held", stats[0].InFlight)
+				}
+			}
+		}
+		if kept := len(r.dead()); len(listed) != letters || kept != letters {
+			t.Errorf("%d were listed and %d kept, of %d", len(listed), kept, letters)
+		}
+	})
+}
+
+func TestGroupMovesToANewName(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.ok(r.EnsureGroup(t.Context(), "jobs", "workers"))
+		r.send("a", "b")
+		moved, err := r.Move(t.Context(), r.Client, "jobs", "workers", mq.MoveToGroup("renamed"))
+		r.ok(err)
+		found, err := r.Peek(t.Context(), "jobs", "renamed", 5)
+		if r.ok(err); moved != 2 || len(found) != 2 {
+			t.Errorf("%d were moved, and %d arrived", moved, len(found))
+		}
 	})
 }

@@ -51,6 +51,27 @@ func subscriptionOf(topic, group string, opts []SubscribeOption) (consume.Config
 		"a dead-letter topic has one queue for all its readers, so it takes no ordering, broadcast or tags"))
 }
 
+// SubscriptionStatus is what one of a client's subscriptions is doing.
+type SubscriptionStatus struct {
+	Topic, Group string
+	State        State
+	// Cause says why it is reconnecting or degraded.
+	Cause error
+}
+
+// Subscriptions lists the client's subscriptions that have not ended, by topic and group.
+func (c *Client) Subscriptions() (all []SubscriptionStatus) {
+	for _, member := range c.handlers.Members() {
+		if s, ok := member.(*consume.Subscription); ok && s.Hooks != nil {
+			all = append(all, SubscriptionStatus{s.Queue.Topic, s.Group, State(s.State()), s.Cause()})
+		}
+	}
+	slices.SortFunc(all, func(a, b SubscriptionStatus) int {
+		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Group, b.Group))
+	})
+	return all
+}
+
 type subscription struct{ *consume.Subscription }
 
 func (s subscription) State() State { return State(s.Subscription.State()) }

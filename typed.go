@@ -6,16 +6,18 @@ import (
 	"encoding/json"
 	"fmt"
 	"reflect"
+	"time"
 )
 
-// Codec turns values into message bodies and back. It is called concurrently.
+// Codec turns values into message bodies and back. It is called concurrently. One that
+// also has a method ContentType() string sets the header "content-type".
 type Codec[T any] interface {
 	Encode(value T) ([]byte, error)
 	Decode(body []byte) (T, error)
 }
 
 // CodecOf makes a [Codec] of a package's Marshal and Unmarshal, such as those of
-// encoding/xml.
+// encoding/xml. They are given a *T, or the T itself if that is a pointer.
 func CodecOf[T any](marshal func(any) ([]byte, error), unmarshal func([]byte, any) error) Codec[T] {
 	return funcCodec[T]{marshal, unmarshal}
 }
@@ -26,9 +28,18 @@ type funcCodec[T any] struct {
 }
 
 // Encode passes a pointer, or marshalling methods on *T would be passed over.
-func (c funcCodec[T]) Encode(value T) ([]byte, error) { return c.marshal(&value) }
+func (c funcCodec[T]) Encode(value T) ([]byte, error) {
+	if reflect.TypeFor[T]().Kind() == reflect.Pointer {
+		return c.marshal(value)
+	}
+	return c.marshal(&value)
+}
 
 func (c funcCodec[T]) Decode(body []byte) (value T, err error) {
+	if t := reflect.TypeFor[T](); t.Kind() == reflect.Pointer {
+		value, _ = reflect.TypeAssert[T](reflect.New(t.Elem()).Convert(t))
+		return value, c.unmarshal(body, value)
+	}
 	err = c.unmarshal(body, &value)
 	return value, err
 }
@@ -46,6 +57,8 @@ type Topic[T any] struct {
 	Name string
 	// Codec is JSON when nil.
 	Codec Codec[T]
+	// Key, if set, gives each message its key.
+	Key func(T) string
 }
 
 func (t Topic[T]) codec() Codec[T] {
@@ -57,10 +70,16 @@ func (t Topic[T]) codec() Codec[T] {
 
 // Publish encodes value and publishes it.
 func (t Topic[T]) Publish(ctx context.Context, p Producer, value T) (id string, err error) {
+	return t.PublishAfter(ctx, p, 0, value)
+}
+
+// PublishAfter is [Topic.Publish] with a delay.
+func (t Topic[T]) PublishAfter(ctx context.Context, p Producer, delay time.Duration, value T) (id string, err error) {
 	msg, err := t.Encode(value)
 	if err != nil {
 		return "", err
 	}
+	msg.Delay = delay
 	return p.Publish(ctx, t.Name, msg)
 }
 
@@ -84,14 +103,21 @@ func (t Topic[T]) Handler(handle func(ctx context.Context, value T, d *Delivery)
 	})
 }
 
-// Encode returns a message that holds value, to be given a key or a delay, or to
-// be sent in any other way. Its error matches [ErrInvalid].
+// Encode returns a message that holds value, to be changed or to be sent in any
+// other way. Its error matches [ErrInvalid].
 func (t Topic[T]) Encode(value T) (Message, error) {
 	body, err := t.codec().Encode(value)
 	if err != nil {
 		return Message{}, fmt.Errorf("%w: encode %v: %w", ErrInvalid, reflect.TypeFor[T](), err)
 	}
-	return Message{Body: body}, nil
+	msg := Message{Body: body}
+	if t.Key != nil {
+		msg.Key = t.Key(value)
+	}
+	if typed, ok := t.Codec.(interface{ ContentType() string }); ok {
+		msg.Headers = map[string]string{"content-type": typed.ContentType()}
+	}
+	return msg, nil
 }
 
 // Decode returns the value in msg. Its error is [Permanent], so a handler that

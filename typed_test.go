@@ -8,6 +8,7 @@ import (
 	"math/big"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/mq/mq"
 )
@@ -65,4 +66,26 @@ func TestTopicUsesMarshallersOnPointers(t *testing.T) {
 	if err != nil || string(msg.Body) != "42" {
 		t.Errorf("got %s, %v", msg.Body, err)
 	}
+}
+
+// pointerCodec is as protobuf's, which takes only a pointer to the message itself.
+type pointerCodec struct{ mq.Codec[*invoice] }
+
+func (pointerCodec) ContentType() string { return "application/xml" }
+
+func TestTopicOfPointersWithKeyDelayAndContentType(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		topic := mq.Topic[*invoice]{Name: "jobs", Key: func(v *invoice) string { return fmt.Sprint(v.Number) }}
+		topic.Codec = pointerCodec{mq.CodecOf[*invoice](
+			func(v any) ([]byte, error) { return xml.Marshal(v.(*invoice)) },
+			func(body []byte, v any) error { return xml.Unmarshal(body, v.(*invoice)) })}
+		r.started(topic.Subscribe(t.Context(), r, "workers", func(_ context.Context, v *invoice, d *mq.Delivery) error {
+			r.note(fmt.Sprint(*v, " ", d.Key, " ", d.Headers["content-type"]))
+			return nil
+		}))
+		_, err := topic.PublishAfter(t.Context(), r, time.Hour, &invoice{7, 1.5})
+		r.ok(err)
+		r.same(r.after(time.Hour - 1))
+		r.same(r.after(1), "{7 1.5} 7 application/xml")
+	})
 }

@@ -2,6 +2,7 @@ package mem
 
 import (
 	"maps"
+	"slices"
 	"sync"
 
 	"github.com/mq/mq/driver"
@@ -91,4 +92,8 @@ func (t *topic) private() *queue {
 	q := &queue{}
 	t.queues = append(t.queues, q)
 	return q
+}
+
+func (t *topic) remove(q *queue) {
+	t.queues = slices.DeleteFunc(t.queues, func(other *queue) bool { return other == q })
 }

@@ -100,7 +100,7 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	} else if q = t.group(intake.Group); q.joined && q.mode != intake.Mode {
 		return nil, errOtherMode
 	}
-	m := &member{conn: c, topic: t, queue: q, inbox: inbox, guest: intake.Guest, window: intake.Window, lent: map[uint64]entry{}}
+	m := &member{conn: c, topic: t, queue: q, inbox: inbox, guest: intake.Guest, window: intake.Window, inFlight: map[uint64]entry{}}
 	c.members[m] = struct{}{}
 	if q.joined = q.joined || !intake.Guest; q.joined || len(q.members) == 0 {
 		q.mode = intake.Mode
@@ -108,59 +108,6 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	q.members = append(q.members, m)
 	q.dispatch()
 	return m, nil
-}
-
-func (c *conn) Plan(_ context.Context, usage driver.Usage) (resources []driver.Resource, err error) {
-	if usage.User != "" {
-		return nil, fmt.Errorf("%w: mem keeps no grants", driver.ErrUnsupported)
-	}
-	for _, intake := range usage.Receives {
-		if intake.Mode != driver.Private {
-			resources = append(resources, driver.Resource{Kind: "group", Name: intake.Group, Detail: "of topic " + intake.Topic})
-		}
-	}
-	return resources, nil
-}
-
-func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
-	if _, err := c.Plan(ctx, usage); err != nil {
-		return err
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, intake := range usage.Receives {
-		if intake.Mode == driver.Private {
-			continue
-		}
-		if q := c.topic(intake.Topic).group(intake.Group); intake.Mode == driver.Ordered {
-			if q.joined && q.mode != driver.Ordered {
-				return errOtherMode
-			}
-			q.joined, q.mode = true, driver.Ordered
-		}
-	}
-	return c.Ping(ctx)
-}
-
-func (c *conn) Groups(_ context.Context, name string) ([]string, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	var groups []string
-	if t := c.topics[name]; t != nil {
-		for group := range t.groups {
-			groups = append(groups, group)
-		}
-	}
-	return groups, nil
-}
-
-func (c *conn) Stats(_ context.Context, group driver.Address) (driver.Stats, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if t := c.topics[group.Topic]; t != nil && t.groups[group.Group] != nil {
-		return t.groups[group.Group].stats(), nil
-	}
-	return driver.Stats{}, nil
 }
 
 func (c *conn) Close() error {

@@ -10,15 +10,15 @@ import (
 
 // member is a driver.Receiver.
 type member struct {
-	conn    *conn
-	topic   *topic
-	queue   *queue
-	inbox   driver.Inbox
-	guest   bool
-	window  int
-	lent    map[uint64]entry
-	lastTag uint64
-	source  driver.Source
+	conn     *conn
+	topic    *topic
+	queue    *queue
+	inbox    driver.Inbox
+	guest    bool
+	window   int
+	inFlight map[uint64]entry
+	lastTag  uint64
+	source   driver.Source
 	// rewinding says that source is being withdrawn.
 	rewinding bool
 }
@@ -27,15 +27,15 @@ func (m *member) room() int {
 	if m.rewinding {
 		return 0
 	}
-	return m.window - len(m.lent)
+	return m.window - len(m.inFlight)
 }
 
 func (m *member) Ack(receipts []driver.Receipt) {
 	m.conn.mu.Lock()
 	defer m.conn.mu.Unlock()
 	for _, r := range receipts {
-		if e, lent := m.lent[r.Tag]; lent {
-			delete(m.lent, r.Tag)
+		if e, held := m.inFlight[r.Tag]; held {
+			delete(m.inFlight, r.Tag)
 			e.acknowledge()
 		}
 	}
@@ -52,8 +52,8 @@ func (m *member) Release(receipts []driver.Receipt) {
 }
 
 func (m *member) giveBack(tag uint64) {
-	if e, lent := m.lent[tag]; lent {
-		delete(m.lent, tag)
+	if e, held := m.inFlight[tag]; held {
+		delete(m.inFlight, tag)
 		if m.queue.mode != driver.Ordered { // only a crash counts there, and none outlives the broker
 			e.redeliveries++
 		}
@@ -96,7 +96,7 @@ func (m *member) Rewind(source driver.Source) {
 
 // giveBackAll puts what m holds at the front of the queue, in order.
 func (m *member) giveBackAll() {
-	for _, tag := range slices.Backward(slices.Sorted(maps.Keys(m.lent))) {
+	for _, tag := range slices.Backward(slices.Sorted(maps.Keys(m.inFlight))) {
 		m.giveBack(tag)
 	}
 }
@@ -112,7 +112,7 @@ func (m *member) leave() {
 		q.stopTimer()
 	}
 	if q.mode == driver.Private {
-		m.topic.queues = slices.DeleteFunc(m.topic.queues, func(other *queue) bool { return other == q })
+		m.topic.remove(q)
 		if m.guest {
 			m.topic.guests--
 		}

@@ -43,7 +43,7 @@ func (q *queue) add(r *record) {
 	q.dispatch()
 }
 
-// dispatch lends ready messages to the members in turn, as far as they have room.
+// dispatch delivers ready messages to the members in turn, as far as they have room.
 func (q *queue) dispatch() {
 	q.promote()
 	takers := q.members
@@ -56,16 +56,16 @@ func (q *queue) dispatch() {
 		share := min(m.room(), (q.ready.Len()+len(takers)-1)/len(takers))
 		if full++; share > 0 {
 			full = 0
-			q.lend(m, share)
+			q.deliver(m, share)
 		}
 	}
 }
 
-func (q *queue) lend(m *member, count int) {
+func (q *queue) deliver(m *member, count int) {
 	for range count {
 		e := q.ready.PopFront()
 		m.lastTag++
-		m.lent[m.lastTag] = e
+		m.inFlight[m.lastTag] = e
 		d := driver.Delivery{Message: e.Message, Receipt: driver.Receipt{Source: m.source, Tag: m.lastTag}, Redeliveries: e.redeliveries}
 		d.Body = bytes.Clone(d.Body)
 		q.batch = append(q.batch, d)
@@ -100,15 +100,6 @@ func (q *queue) stopTimer() {
 		q.timer.Stop()
 		q.timer = nil
 	}
-}
-
-func (q *queue) stats() driver.Stats {
-	q.dispatch()
-	stats := driver.Stats{Ready: int64(q.ready.Len()), Delayed: int64(len(q.delayed))}
-	for _, m := range q.members {
-		stats.InFlight += int64(len(m.lent))
-	}
-	return stats
 }
 
 // schedule is a heap of delayed messages, the earliest first.

@@ -23,6 +23,7 @@ var modeChecks = []check{
 	{"BroadcastRetriesLocally", broadcastRetriesLocally},
 	{"BroadcastSurvivesAReconnect", broadcastSurvivesAReconnect},
 	{"RequestsGetTheirOwnReplies", requestsGetTheirOwnReplies},
+	{"ExpiredMessagesNeverStart", expiredMessagesNeverStart},
 	{"TagsMatchExactly", tagsMatchExactly},
 	{"PauseStopsIntake", pauseStopsIntake},
 	{"BackoffSlowsAFailingSubscription", backoffSlowsAFailingSubscription},
@@ -90,6 +91,26 @@ func requestsGetTheirOwnReplies(t *trial) {
 		}
 		return err
 	})
+}
+
+func expiredMessagesNeverStart(t *trial) {
+	var expired atomic.Int64
+	c := t.open(mq.WithHooks(mq.Hooks{Expired: func(string, string) { expired.Add(1) }}))
+	soon, late := time.Now().Add(-time.Second), time.Now().Add(time.Hour)
+	g := c.consume(uniqueName(), billing, func(_ context.Context, d *mq.Delivery) error {
+		if d.ID == "retried" {
+			return mq.RetryAfter(2*time.Hour, errDeclined)
+		}
+		if !d.ExpiresAt.Equal(late) {
+			t.Errorf("ExpiresAt is %v, want %v", d.ExpiresAt, late)
+		}
+		return nil
+	})
+	c.publish(g.topic, mq.Message{ID: "fresh", ExpiresAt: late}, mq.Message{ID: "stale", ExpiresAt: soon},
+		mq.Message{ID: "delayed", ExpiresAt: time.Now().Add(moment), Delay: 2 * moment}, mq.Message{ID: "retried", ExpiresAt: late})
+	t.must(c.joinProducers(g.topic, new(ledger)).send(g.topic, mq.Message{ID: "sent", ExpiresAt: soon}, succeed), "Send")
+	t.until("four have expired", func() bool { return expired.Load() == 4 })
+	g.expect("fresh", "retried")
 }
 
 func tagsMatchExactly(t *trial) {

@@ -14,6 +14,12 @@ var operateChecks = []check{
 	{"RedriveEndsThoughMessagesFailAgain", redriveEndsThoughMessagesFailAgain},
 	{"ListingConsumesNothing", listingConsumesNothing},
 	{"FailedReaderHidesNoDeadLetter", failedReaderHidesNoDeadLetter},
+	{"DiscardAndEditTakeWhatIsChosen", discardAndEditTakeWhatIsChosen},
+	{"24_UnknownNamesAreNotFound", administered(unknownNamesAreNotFound)},
+	{"24_PeekingChangesNothing", administered(peekingChangesNothing)},
+	{"24_StatsCountMembersAndRetries", administered(statsCountMembersAndRetries)},
+	{"PurgeEmptiesOneGroup", administered(purgeEmptiesOneGroup)},
+	{"DeletingLeavesNothing", administered(deletingLeavesNothing)},
 	{"ProvisionMakesGroups", provisionMakesGroups},
 	{"StatsCountABacklog", statsCountABacklog},
 }
@@ -149,5 +155,4 @@ func statsCountABacklog(t *trial) {
 	c.bury(topic, 30)
 	awaitStats(billing, 0, 30)
 	awaitStats(audit, 30, 0)
-	awaitStats("nobody", 0, 0)
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/mq/mq/driver"
 )
 
-// Action is what is to become of a message. Package mq has the same values, but for Keep.
+// Action is what is to become of a message. Package mq has the same values, up to Reject.
 type Action int
 
 // The actions.
@@ -21,6 +21,8 @@ const (
 	// Keep leaves the message unanswered and without its body, outside the in-flight
 	// limit. It goes back to the broker when the subscription ends.
 	Keep
+	// Rotate sends the message to the back of its queue, marked with [Config.Pass].
+	Rotate
 )
 
 const (

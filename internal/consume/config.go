@@ -55,7 +55,8 @@ type Config struct {
 	Guest bool
 	Tags  []string
 	// Raw has every message handed over as it comes, due or not.
-	Raw bool
+	Raw  bool
+	Pass string
 
 	Concurrency int
 	// MaxInFlight bounds the attempts without an answer, and the window too unless

@@ -120,7 +120,7 @@ func (s *Subscription) reviewLocked() {
 	if running := s.attempts.Len() + s.tokens; running >= s.limitedSlots {
 		s.limitedSlots = min(2*running, now.slots)
 	} else if overdue {
-		s.limitedSlots = running + 1
+		s.limitedSlots = max(running+1, min(s.limitedSlots, 2))
 	}
 	s.fitSizesLocked()
 	s.reviewed, s.busySince, s.finishedSince, s.peakAside = s.clock, 0, 0, s.aside

@@ -119,12 +119,18 @@ func (s *Subscription) handBackLocked(l *lease) {
 	switch {
 	case s.Mode == driver.Ordered, se.withdrawals[l.Receipt.Source] != nil:
 		s.endLocked(l) // the driver returns it with the rest of its source
-	case s.Mode == driver.Shared && l.Redeliveries >= redeliveriesToCopy && l.copyFailures == 0 &&
-		l.Unreadable == nil && !s.Raw && !stored.IsDeadLetterTopic(s.Queue.Topic):
+	case s.needsNewCount(l):
 		s.copyBackLocked(l)
 	default:
 		s.releaseLocked(l)
 	}
+}
+
+// needsNewCount reports whether l is to go back as a copy, lest clean hand-backs add up
+// to the count of a message that kills its process.
+func (s *Subscription) needsNewCount(l *lease) bool {
+	return l.Redeliveries >= redeliveriesToCopy && s.Mode == driver.Shared && l.copyFailures == 0 &&
+		l.Unreadable == nil && !l.bodyDropped && !stored.IsDeadLetterTopic(s.Queue.Topic)
 }
 
 // windDownLocked hands back the unstarted messages of the sources that are leaving.

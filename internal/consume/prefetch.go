@@ -14,7 +14,7 @@ const (
 	calmPeriod = 3 * time.Second
 	// recentPeriod and speedSample are how far back the rate and the speed look.
 	recentPeriod = 400 * time.Millisecond
-	speedSample  = 64
+	speedSample  = 32
 )
 
 // prefetch decides how many messages to take beyond those that the handlers can run:
@@ -51,12 +51,12 @@ func (s *sample) horizon() time.Duration { return 20*time.Millisecond + 8*s.roun
 func (p *prefetch) review(s sample) (overdue bool) {
 	p.recent = p.recent*math.Exp(-s.elapsed.Seconds()/recentPeriod.Seconds()) + float64(s.finished)
 	p.busy, p.finished = p.busy+s.busy.Seconds(), p.finished+float64(s.finished)
-	each := p.busy / max(p.finished, 1)
-	if p.finished > speedSample {
-		p.busy, p.finished = each*speedSample, speedSample
-	}
-
+	// Past a point it matters no more how slow they are, and remembering would only slow the recovery.
 	horizon, want := s.horizon().Seconds(), 0.0
+	each := min(p.busy/max(p.finished, 1), 3*horizon)
+	p.finished = min(p.finished, speedSample)
+	p.busy = each * max(p.finished, 1)
+
 	if each < horizon || p.size > 0 && each < 2*horizon {
 		// Few messages need no prefetch, however quick they are.
 		want = min(float64(s.slots)*horizon/max(each, 1e-9), 2*(p.recent-2), math.MaxInt32)

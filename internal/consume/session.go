@@ -24,19 +24,20 @@ type session struct {
 
 	// The rest is guarded by the subscription's mutex.
 	answers
-	deferrer    driver.Deferrer
-	reconnector driver.Reconnector
-	rewinder    driver.Rewinder
-	connected   bool
-	leases      list.List[lease]
-	withdrawals map[driver.Source]chan struct{}
-	rewinding   map[driver.Source]bool // asked for, and not withdrawn yet
-	losing      bool                   // leases are being taken away
-	closing     bool
-	renewBy     time.Time // when an ordered session that needs new leases stops waiting for handlers
-	degraded    error
-	failure     error
-	over        bool // the last answers have been flushed
+	deferrer       driver.Deferrer
+	reconnector    driver.Reconnector
+	rewinder       driver.Rewinder
+	connected      bool
+	leases         list.List[lease]
+	withdrawals    map[driver.Source]chan struct{}
+	rewinding      map[driver.Source]bool // asked for, and not withdrawn yet
+	losing         bool                   // leases are being taken away
+	closing        bool
+	renewBy        time.Time // when an ordered session that needs new leases stops waiting for handlers
+	degraded       error
+	earlierFailure error // of the session before, until this one is connected
+	failure        error
+	over           bool // the last answers have been flushed
 }
 
 // answers wait for the next flush.

@@ -73,17 +73,22 @@ func (s *Subscription) settleLocked(l *lease, r Outcome, reason string) {
 		if s.ackLocked(l); !l.waited {
 			l.recycle()
 		}
+	case r.Action == Rotate, r.Action == Keep && s.needsNewCount(l):
+		l.Headers = stored.With(l.Headers, map[string]string{stored.Pass: s.Pass})
+		s.copyBackLocked(l)
 	case r.Action == Keep:
 		l.dropBody() // there may be very many
 		s.holdUntilLocked(l, time.Time{}, true, nil)
 	case r.Action == Reject && !stored.IsDeadLetterTopic(s.Queue.Topic):
 		s.deadLetterLocked(l, reason)
 	case s.retriesInPlace():
-		l.DueAt = DueAfter(time.Now(), r.Delay)
-		s.waitHereLocked(l, cmp.Or(l.DueAt, time.Now()))
+		if l.DueAt = DueAfter(time.Now(), r.Delay); !s.dropIfExpiredLocked(l) {
+			s.waitHereLocked(l, cmp.Or(l.DueAt, time.Now()))
+		}
 	default:
-		l.DueAt = DueAfter(time.Now(), r.Delay)
-		s.copyBackLocked(l)
+		if l.DueAt = DueAfter(time.Now(), r.Delay); !s.dropIfExpiredLocked(l) {
+			s.copyBackLocked(l)
+		}
 	}
 }
 

@@ -1,6 +1,7 @@
 package consume
 
 import (
+	"cmp"
 	"math/bits"
 	"slices"
 	"time"
@@ -49,6 +50,13 @@ func (s *Subscription) State() State {
 		return Degraded
 	}
 	return Running
+}
+
+// Cause says why the subscription is reconnecting or degraded, if that is known.
+func (s *Subscription) Cause() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return cmp.Or(s.session.failure, s.session.degraded, s.session.earlierFailure)
 }
 
 // Pause starts no more handlers.

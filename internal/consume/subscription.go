@@ -95,6 +95,9 @@ func (s *Subscription) connect(ctx context.Context) error {
 	se.calls.Lock() // a handler may answer before Receive has returned
 	defer se.calls.Unlock()
 	s.mu.Lock()
+	if s.session != nil {
+		se.earlierFailure = s.session.failure
+	}
 	s.session, se.closing = se, s.stopping
 	intake.Window = max(s.windowLocked(), 1)
 	se.window = intake.Window
@@ -107,7 +110,7 @@ func (s *Subscription) connect(ctx context.Context) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	se.receiver, se.connected = receiver, true
+	se.receiver, se.connected, se.earlierFailure = receiver, true, nil
 	if group, ok := receiver.(driver.GroupLeaser); ok {
 		caps := s.broker.Caps
 		caps.Lease = cmp.Or(group.Lease(), caps.Lease)

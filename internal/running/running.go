@@ -56,13 +56,20 @@ func (s *Set) Remove(m Member) {
 	delete(s.members, m)
 }
 
+// Members returns those that are running, in no order.
+func (s *Set) Members() []Member {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.members))
+}
+
 // Shutdown stops the members side by side, and refuses new ones.
 func (s *Set) Shutdown(ctx context.Context) error {
 	s.mu.Lock()
-	members := slices.Collect(maps.Keys(s.members))
 	s.closed = true
 	s.mu.Unlock()
 
+	members := s.Members()
 	errs := make([]error, len(members))
 	var wg sync.WaitGroup
 	for i, m := range members {

@@ -3,6 +3,7 @@
 package scan
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -19,8 +20,13 @@ import (
 	"github.com/mq/mq/internal/wait"
 )
 
-// copyGrace is how long a scan that is cancelled waits for the copies under way.
-const copyGrace = 10 * time.Second
+const (
+	// copyGrace is how long a scan that is cancelled waits for the copies under way.
+	copyGrace = 10 * time.Second
+	// Past maxKept, dead letters that are passed over go to the back of their queue,
+	// so that memory stays flat.
+	maxKept = 10_000
+)
 
 // Scan is one pass through a queue.
 type Scan struct {
@@ -41,6 +47,7 @@ type Scan struct {
 	// Follow goes on until the context ends.
 	Follow bool
 
+	limit   int // of the messages that a listing wants
 	pass    string
 	started time.Time
 
@@ -51,7 +58,7 @@ type Scan struct {
 	expected                  int // messages that waited at the start, or -1
 	passed                    map[identity]struct{}
 	seen, kept, taken, active int
-	lastActive                time.Time
+	lastActive, lastRotated   time.Time
 	err                       error
 }
 
@@ -92,15 +99,48 @@ func (sc *Scan) Run(ctx context.Context) (int, error) {
 	return sc.taken, errors.Join(sc.err, err)
 }
 
+// List shows up to limit messages, or with 0 all, on the caller's goroutine and until
+// show returns false. It takes none.
+func (sc *Scan) List(ctx context.Context, limit int, show func(*driver.Message) bool) (err error) {
+	ctx, stop := context.WithCancel(ctx)
+	found, ended := make(chan driver.Message), make(chan error, 1)
+	sc.limit = limit
+	sc.Visit = func(_ context.Context, m *driver.Message) (bool, error) {
+		select {
+		case found <- *m:
+		case <-ctx.Done():
+		}
+		return false, nil
+	}
+	go func() {
+		defer close(ended)
+		_, err := sc.Run(ctx)
+		ended <- err
+	}()
+	defer func() { stop(); <-ended }()
+	for {
+		select {
+		case m := <-found:
+			if !show(&m) {
+				return nil
+			}
+		case err := <-ended:
+			return err
+		}
+	}
+}
+
 // checkSilence tells the end of the queue from a broker that is slow or away. A
 // connection that has come back proves nothing, as the broker may still hold
 // messages for the old one.
 func (sc *Scan) checkSilence(ctx context.Context, members []*consume.Subscription, expected int, disconnected bool) (over bool, err error) {
 	sc.mu.Lock()
 	failed, complete, silence := sc.err != nil, expected >= 0 && sc.taken >= expected, time.Since(sc.lastActive)
+	// The queue is never empty then, and only what has been seen comes round.
+	rotated := sc.lastRotated.Sub(sc.lastActive) > silence/2 && time.Since(sc.lastRotated) < sc.lag()
 	sc.mu.Unlock()
 	switch {
-	case failed, complete && disconnected:
+	case failed, complete && disconnected, rotated && !disconnected:
 		return true, nil
 	case disconnected:
 		return true, fmt.Errorf("%w: a broker was out of reach on the way, so messages may have been missed", driver.ErrUnavailable)
@@ -148,6 +188,9 @@ func (sc *Scan) lag() time.Duration { return max(sc.Caps.StatsLag, 200*time.Mill
 func (sc *Scan) depth(ctx context.Context) (int, error) {
 	for answered := false; ; answered = true {
 		stats, err := sc.Stats(ctx, sc.Queue)
+		if errors.Is(err, driver.ErrNotFound) {
+			err = nil
+		}
 		outage := answered && sc.Follow && (driver.Retryable(err) || errors.Is(err, context.DeadlineExceeded))
 		switch {
 		case err != nil && !outage:
@@ -167,7 +210,8 @@ func (sc *Scan) depth(ctx context.Context) (int, error) {
 
 func (sc *Scan) join(ctx context.Context) (*consume.Subscription, error) {
 	cfg := consume.NewConfig(sc.Queue, sc.handle)
-	cfg.Raw, cfg.Guest, cfg.Concurrency, cfg.MaxInFlight = true, true, sc.Concurrency, consume.WithinWindow(sc.Caps, 256)
+	cfg.Raw, cfg.Guest, cfg.Concurrency, cfg.MaxInFlight = true, true, sc.Concurrency, consume.WithinWindow(sc.Caps, min(cmp.Or(sc.limit, 256), 256))
+	cfg.Pass = sc.pass
 	member, err := sc.Subscribe(ctx, cfg)
 	sc.mu.Lock()
 	defer sc.mu.Unlock()
@@ -231,8 +275,8 @@ func (sc *Scan) handle(a *consume.Attempt, m *driver.Message) consume.Outcome {
 
 	var taken bool
 	var err error
-	if !skip && !failed && (sc.Wanted == nil || sc.Wanted(m)) {
-		taken, err = sc.Visit(a, m)
+	if !skip && !failed {
+		taken, err = sc.visit(a, m)
 	}
 	if taken {
 		sc.report(m.ID)
@@ -251,9 +295,26 @@ func (sc *Scan) handle(a *consume.Attempt, m *driver.Message) consume.Outcome {
 		sc.taken++
 		return consume.Outcome{}
 	}
+	if _, stamped := m.Headers[stored.DeadAt]; stamped && sc.kept >= maxKept && m.Size() < sc.Caps.MaxSize-64 && stored.IsDeadLetterTopic(sc.Queue.Topic) {
+		sc.lastRotated = time.Now()
+		return consume.Outcome{Action: consume.Rotate}
+	}
 	sc.kept++
 	sc.passed[id] = struct{}{}
 	return consume.Outcome{Action: consume.Keep}
+}
+
+// visit survives the user's code, which would otherwise leave the scan waiting for ever.
+func (sc *Scan) visit(ctx context.Context, m *driver.Message) (taken bool, err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("message %q: panic: %v", m.ID, cause)
+		}
+	}()
+	if sc.Wanted != nil && !sc.Wanted(m) {
+		return false, nil
+	}
+	return sc.Visit(ctx, m)
 }
 
 // isLate reports whether a dead letter came after the start. Those can keep coming,
