@@ -35,8 +35,7 @@ func (e *ResponderError) Error() string { return "mq: the responder failed: " + 
 // deadline travels with the request, and nobody starts work on it after that.
 //
 // An error that matches ctx's or [ErrClosed] does not say whether the work was
-// done: a reply is lost if this client's connection is. Every client that uses a
-// topic for requests receives all its replies, and drops those of the others.
+// done: a reply is lost if this client's connection is.
 func (c *Client) Request(ctx context.Context, topic string, msg Message) (reply Message, err error) {
 	ctx, cancel := wait.Bounded(ctx)
 	defer cancel()
@@ -84,23 +83,7 @@ func (c *Client) Respond(ctx context.Context, topic, group string, r Responder, 
 		return result
 	}
 	cfg.Handle = responder.Handle
-
-	// A topic with no receiver keeps its messages, so the replies to requesters that
-	// have gone would pile up unless the responder received them too.
-	release, err := c.requester.Drain(ctx, topic)
-	if err != nil {
-		return nil, err
-	}
-	s, err := c.subscribe(ctx, cfg)
-	if err != nil {
-		release()
-		return nil, err
-	}
-	go func() {
-		<-s.Done()
-		release()
-	}()
-	return s, nil
+	return c.subscribe(ctx, cfg)
 }
 
 // replyKey finds the slot that carries a reply out through the middleware.

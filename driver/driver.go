@@ -100,6 +100,10 @@ type Capabilities struct {
 	// mq allows 200 ms at least.
 	StatsLag time.Duration
 
+	// Labels says that a message can be addressed to one [Private] receiver. Without
+	// that, each client gets the replies of all, and drops the others'.
+	Labels bool
+
 	// NoStats says that this [Inspector] is not set up to count, and will only
 	// return [ErrUnsupported] with the remedy.
 	NoStats bool
@@ -141,8 +145,9 @@ const (
 	// group: the address's Group is only a label. What a topic keeps for its first
 	// group stays kept, or else Receive fails with [ErrUnsupported] and the remedy.
 	//
-	// On a topic with [Traits.NoGroups], a receiver also gets what is addressed to its
-	// label, and no other does. Such a message is dropped if there is no such receiver.
+	// With [Capabilities.Labels], on a topic with [Traits.NoGroups], a receiver also gets
+	// what is addressed to its label, and no other does. With no such receiver, the
+	// message is dropped.
 	Private
 )
 

@@ -57,20 +57,22 @@ func (b *broker) topic(name string) *topic {
 	return t
 }
 
-func (b *broker) store(to driver.Address, r *record) {
+func (b *broker) store(to driver.Address, noGroups bool, r *record) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	t := b.topic(to.Topic)
-	if to.Group != "" {
+	if to.Group != "" && !noGroups {
 		t.group(to.Group).add(r)
 		return
 	}
-	if len(t.queues) == t.guests {
+	if len(t.queues) == t.guests && !noGroups {
 		r.queues++
 		t.backlog = append(t.backlog, r)
 	}
 	for _, q := range t.queues {
-		q.add(r)
+		if to.Group == "" || to.Group == q.label {
+			q.add(r)
+		}
 	}
 }
 

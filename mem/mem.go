@@ -15,7 +15,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/mq/mq/driver"
 )
@@ -49,18 +48,18 @@ func (opener) Open(_ context.Context, cfg driver.Config) (driver.Conn, error) {
 	if brokers.byName[name] == nil {
 		brokers.byName[name] = &broker{topics: map[string]*topic{}}
 	}
-	return &conn{broker: brokers.byName[name], maxHold: cfg.MessageTimeout, members: map[*member]struct{}{}}, nil
+	return &conn{broker: brokers.byName[name], cfg: cfg, members: map[*member]struct{}{}}, nil
 }
 
 type conn struct {
 	*broker
-	maxHold time.Duration
+	cfg     driver.Config
 	closed  atomic.Bool
 	members map[*member]struct{} // guarded by the broker's mutex
 }
 
 func (c *conn) Capabilities() driver.Capabilities {
-	return driver.Capabilities{Broker: "mem", Version: "1", MaxSize: maxSize, Local: true, Ordering: true, MaxHold: c.maxHold}
+	return driver.Capabilities{Broker: "mem", Version: "1", MaxSize: maxSize, Local: true, Ordering: true, Labels: true, MaxHold: c.cfg.MessageTimeout}
 }
 
 func (c *conn) Ping(context.Context) error {
@@ -73,7 +72,7 @@ func (c *conn) Ping(context.Context) error {
 func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	for _, out := range batch {
 		if out.Err = c.Ping(ctx); out.Err == nil {
-			c.store(out.To, newRecord(&out.Message))
+			c.store(out.To, c.cfg.TraitsOf(out.To.Topic).NoGroups, newRecord(&out.Message))
 		}
 	}
 }
@@ -94,7 +93,8 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	t := c.topic(intake.Topic)
 	var q *queue
 	if intake.Mode == driver.Private {
-		if q = t.private(); intake.Guest {
+		q = t.private()
+		if q.label = intake.Group; intake.Guest {
 			t.guests++
 		}
 	} else if q = t.group(intake.Group); q.joined && q.mode != intake.Mode {

@@ -15,7 +15,8 @@ import (
 // queue holds one group's messages.
 type queue struct {
 	mode     driver.Mode
-	joined   bool // its mode is fixed
+	label    string // of a private receiver
+	joined   bool   // its mode is fixed
 	members  []*member
 	next     int // the member whose turn it is
 	ready    deque.Deque[entry]

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/mqtest/internal/tap"
 )
 
 var modeChecks = []check{
@@ -80,7 +82,17 @@ func requestsGetTheirOwnReplies(t *trial) {
 	})
 	t.must(err, "Respond")
 
-	requesters := []*client{t.open(), t.open()}
+	var replies atomic.Int64
+	counting := tap.Hooks{Deliver: func(batch []driver.Delivery) []driver.Delivery {
+		replies.Add(int64(len(batch)))
+		return batch
+	}}
+	requesters := []*client{t.openTapped(counting), t.openTapped(counting)}
+	defer func() {
+		if n := replies.Load(); t.facts.Labels && n != 100 {
+			t.Errorf("the requesters were sent %d replies to 100 requests", n)
+		}
+	}()
 	t.inParallel("Request", numbered("question", 100), func(i int, msg mq.Message) error {
 		ctx, cancel := context.WithTimeout(t.ctx, patience)
 		defer cancel()

@@ -31,6 +31,7 @@ type Requester struct {
 // inbox matches the replies of one topic with this client's requests.
 type inbox struct {
 	topic   string
+	label   string        // to which replies are addressed
 	opening chan struct{} // held to set sub, which then never changes
 	sub     *consume.Subscription
 	waiting sync.Map // of request IDs to chan driver.Message
@@ -51,7 +52,9 @@ func (r *Requester) Request(ctx context.Context, out *driver.Outgoing, published
 
 	err := driverkit.Retry(ctx, 0, func(ctx context.Context) error { return r.open(ctx, in) })
 	if err == nil {
-		out.Headers = stored.With(out.Headers, map[string]string{stored.RequestID: id, stored.RequestDeadline: stored.FormatTime(deadline)})
+		out.Headers = stored.With(out.Headers, map[string]string{
+			stored.RequestID: id, stored.RequestFrom: in.label, stored.RequestDeadline: stored.FormatTime(deadline),
+		})
 		err = r.Publisher.Publish(ctx, out)
 	}
 	if published(err); err != nil {
@@ -68,16 +71,6 @@ func (r *Requester) Request(ctx context.Context, out *driver.Outgoing, published
 	return driver.Message{}, fmt.Errorf("mq: no reply from %s: %w", out.To.Topic, err)
 }
 
-// Drain receives the replies of a topic until release is called.
-func (r *Requester) Drain(ctx context.Context, topic string) (release func(), err error) {
-	in := r.acquire(topic)
-	if err := r.open(ctx, in); err != nil {
-		r.release(in)
-		return nil, err
-	}
-	return func() { r.release(in) }, nil
-}
-
 func (r *Requester) acquire(topic string) *inbox {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -86,7 +79,7 @@ func (r *Requester) acquire(topic string) *inbox {
 		if r.byTopic == nil {
 			r.byTopic = map[string]*inbox{}
 		}
-		in = &inbox{topic: topic, opening: make(chan struct{}, 1)}
+		in = &inbox{topic: topic, label: stored.NewID()[:20], opening: make(chan struct{}, 1)}
 		r.byTopic[topic] = in
 	}
 	in.users++
@@ -130,7 +123,7 @@ func (r *Requester) open(ctx context.Context, in *inbox) (err error) {
 		return ctx.Err()
 	}
 	if in.sub == nil {
-		cfg := consume.NewConfig(stored.Replies(in.topic), in.handle)
+		cfg := consume.NewConfig(driver.Address{Topic: stored.Replies(in.topic).Topic, Group: in.label}, in.handle)
 		cfg.Mode, cfg.Concurrency = driver.Private, consume.WithinWindow(r.Publisher.Caps, 64)
 		in.sub, err = r.Subscribe(ctx, cfg)
 	}

@@ -58,11 +58,11 @@ func (r *Responder) Handle(a *consume.Attempt, request *driver.Message) consume.
 	switch {
 	case !time.Now().Before(deadline): // nobody is waiting
 	case outcome.Action != consume.Finish:
-		failure = r.send(ctx, id, errorReply(cmp.Or(outcome.Err, result.Err, errNoReply)))
+		failure = r.send(ctx, request, errorReply(cmp.Or(outcome.Err, result.Err, errNoReply)))
 	case result.Refusal != nil:
-		failure = errors.Join(result.Refusal, r.send(ctx, id, errorReply(fmt.Errorf("its reply was refused: %w", result.Refusal))))
+		failure = errors.Join(result.Refusal, r.send(ctx, request, errorReply(fmt.Errorf("its reply was refused: %w", result.Refusal))))
 	case result.Reply != nil:
-		failure = r.send(ctx, id, *result.Reply)
+		failure = r.send(ctx, request, *result.Reply)
 	}
 	if failure != nil {
 		a.Log().Error("mq: reply not sent", "id", request.ID, "error", failure)
@@ -100,7 +100,11 @@ func errorReply(err error) driver.Message {
 	return driver.Message{ID: stored.NewID(), Headers: map[string]string{stored.ReplyError: stored.ErrorText(err)}, Timestamp: time.Now()}
 }
 
-func (r *Responder) send(ctx context.Context, id string, reply driver.Message) error {
-	reply.Headers = stored.With(reply.Headers, map[string]string{stored.RequestID: id})
-	return r.Publisher.Copy(ctx, &driver.Outgoing{Message: reply, To: driver.Address{Topic: stored.Replies(r.Topic).Topic}})
+func (r *Responder) send(ctx context.Context, request *driver.Message, reply driver.Message) error {
+	reply.Headers = stored.With(reply.Headers, map[string]string{stored.RequestID: request.Headers[stored.RequestID]})
+	to := driver.Address{Topic: stored.Replies(r.Topic).Topic}
+	if from := request.Headers[stored.RequestFrom]; r.Publisher.Caps.Labels && driver.CheckName("label", from) == nil {
+		to.Group = from
+	}
+	return r.Publisher.Copy(ctx, &driver.Outgoing{Message: reply, To: to})
 }

@@ -45,6 +45,7 @@ const (
 const (
 	RequestID       = driver.ReservedPrefix + "request-id" // on both; unlike a message's ID, unique
 	RequestDeadline = driver.ReservedPrefix + "request-deadline"
+	RequestFrom     = driver.ReservedPrefix + "request-from" // the label of the requester's receiver
 	ReplyError      = driver.ReservedPrefix + "reply-error"
 )
 

@@ -37,7 +37,8 @@ type decisionSet struct {
 	own        int // decisions that this member answers for
 	duplicates map[string]duplicate
 	watchers   map[string]chan struct{}
-	next       notice // what the next notice will say
+	next       notice               // what the next notice will say
+	heardAt    map[string]time.Time // by member
 	joinedAt   time.Time
 	informedAt time.Time
 }
@@ -55,7 +56,7 @@ type duplicate struct {
 }
 
 func newDecisionSet(t *Producer) *decisionSet {
-	ds := &decisionSet{producer: t, byKey: map[string]decision{}, duplicates: map[string]duplicate{}, watchers: map[string]chan struct{}{}}
+	ds := &decisionSet{producer: t, heardAt: map[string]time.Time{}, byKey: map[string]decision{}, duplicates: map[string]duplicate{}, watchers: map[string]chan struct{}{}}
 	ds.notifier = notifier{member: stored.NewID(), wake: make(chan struct{}, 1)}
 	return ds
 }
@@ -196,6 +197,7 @@ func (ds *decisionSet) receive(n *notice) {
 
 	ds.mu.Lock()
 	defer ds.mu.Unlock()
+	ds.heardAt[n.From] = time.Now()
 	expires := time.Now().Add(3 * reminderEvery)
 	for _, key := range n.Decided {
 		if !ds.byKey[key].own {

@@ -16,9 +16,13 @@ import (
 	"github.com/mq/mq/internal/wait"
 )
 
-// noticeDelay gathers decisions into one notice. Nobody waits for it: the
-// messages themselves have been published already.
-const noticeDelay = 20 * time.Millisecond
+// Decisions are gathered into one notice. Nobody waits for it: the messages themselves
+// have been published already. Every member reads every notice, so the more members
+// there are, the fewer each sends.
+const (
+	noticeDelay    = 20 * time.Millisecond // for each member
+	maxNoticeDelay = holdHalf * 2 / 5
+)
 
 // notice is what a member broadcasts to its producer group, as JSON. The lists
 // hold the keys of transactions.
@@ -87,13 +91,20 @@ func (ds *decisionSet) announceUntil(open context.Context) {
 			ds.remindLocked()
 			ds.mu.Unlock()
 		case <-ds.wake:
-			if backoff.Sleep(open, noticeDelay) != nil {
+			if backoff.Sleep(open, ds.noticeDelay()) != nil {
 				return
 			}
 			// The publisher logs an outage, and the reminders make up for a lost notice.
 			_ = ds.broadcast(ds.producer.life, ds.takeNotice())
 		}
 	}
+}
+
+func (ds *decisionSet) noticeDelay() time.Duration {
+	ds.mu.Lock()
+	defer ds.mu.Unlock()
+	maps.DeleteFunc(ds.heardAt, func(_ string, at time.Time) bool { return time.Since(at) > holdHalf })
+	return min(noticeDelay*time.Duration(max(len(ds.heardAt), 1)), maxNoticeDelay)
 }
 
 // broadcast sends n in as many parts as its size calls for.
