@@ -35,28 +35,33 @@ var defects = map[string]defect{
 	"OverstatesItsSizeLimit": {"Publish/03_LargestMessageCanBeRetried", "never got", dropping(func(msg *driver.Outgoing) bool {
 		return isCopy(msg) && len(msg.Body) > 1<<20
 	})},
-	"FoldsDotsInNames":      {"Groups/06_SimilarNamesShareNothing", "never got", foldingDots()},
-	"DeclaresNothing":       {"Groups/07_OfflineGroupCatchesUp", "never got", declaringNothing()},
-	"NeverAcknowledges":     {"Consume/08_FinishedMessagesStayFinished", "too many deliveries", neverAcknowledging()},
-	"AcknowledgesAnother":   {"Consume/08_FinishedMessagesStayFinished", "never got", acknowledgingAllBefore()},
-	"AcknowledgesOnRelease": {"Consume/12_ShutdownHandsBackUnstarted", "never got", tap.Hooks{Release: driver.Receiver.Ack}},
-	"AcknowledgesOnClose":   {"Crash/Consumer", "never got", acknowledgingOnClose()},
-	"IgnoresTheWindow":      {"Consume/08_LimitsHoldOverABacklog", "in-flight limit", joining(func(in *driver.Intake) { in.Window = 1 << 20 })},
-	"StarvesASecondMember":  {"Consume/08_LimitsHoldOverABacklog", "second member", starvingOnALog()},
-	"CountsNoRedeliveries":  {"Consume/10_EndlessRedeliveryIsDeadLettered", "counted 0", tap.Hooks{Deliver: uncounted}},
-	"RetriesToEveryGroup":   {"Consume/09_FailureComesBackToItsGroup", "too many deliveries", altering(func(msg *driver.Outgoing) { msg.To.Group = "" })},
-	"ForgetsAttempts":       {"Consume/09_FailureComesBackToItsGroup", "came with Attempts", altering(func(msg *driver.Outgoing) { msg.Attempts = 0 })},
-	"DropsAfterTwentyTries": {"Consume/09_NoHiddenLimitOnRetries", "never got", dropping(func(msg *driver.Outgoing) bool { return msg.Attempts >= 20 })},
-	"DeliversEarly":         {"Delay/15_NeverEarly", "early", altering(func(msg *driver.Outgoing) { msg.DueAt = msg.DueAt.Truncate(50 * time.Millisecond) })},
-	"DelaysInOneLine":       {"Delay/15_NeverBehindALongerOne", "never got", altering(queuingDelays())},
-	"WrapsLongDelays":       {"Delay/15_FromThePastToAYear", "too many deliveries", altering(wrappingDelays)},
-	"LosesHalfMessages":     {"Crash/AfterTheLocalCommit", "never got", dropping(isHalf)},
-	"ShowsHalfMessages":     {"Transactions/16_InvisibleUntilCommit", "too many deliveries", showingHalves()},
-	"SharesOrderedGroups":   {"Modes/GroupCannotChangeMode", "want mq: invalid", joiningAs(driver.Ordered, driver.Shared)},
-	"ShufflesOrderedGroups": {"Modes/OrderHoldsThroughRetries", "out of order", tap.Hooks{Deliver: reversed}},
-	"SharesBroadcasts":      {"Modes/BroadcastReachesLiveSubscribers", "never got", joiningAs(driver.Private, driver.Shared)},
-	"LeaksAGoroutine":       {"Groups/06_BadNamesAreRefused", "goroutines outlived", tap.Hooks{Opened: leakGoroutine}},
-	"LeaksASocket":          {"Groups/06_BadNamesAreRefused", "sockets left open", tap.Hooks{Opened: leakSocket}},
+	"FoldsDotsInNames":        {"Groups/06_SimilarNamesShareNothing", "never got", foldingDots()},
+	"DeclaresNothing":         {"Groups/07_OfflineGroupCatchesUp", "never got", declaringNothing()},
+	"NeverAcknowledges":       {"Consume/08_FinishedMessagesStayFinished", "too many deliveries", neverAcknowledging()},
+	"AcknowledgesAnother":     {"Consume/08_FinishedMessagesStayFinished", "never got", acknowledgingAllBefore()},
+	"AcknowledgesOnRelease":   {"Consume/12_ShutdownHandsBackUnstarted", "never got", tap.Hooks{Release: driver.Receiver.Ack}},
+	"AcknowledgesOnClose":     {"Crash/Consumer", "never got", acknowledgingOnClose()},
+	"IgnoresTheWindow":        {"Consume/08_LimitsHoldOverABacklog", "in-flight limit", joining(func(in *driver.Intake) { in.Window = 1 << 20 })},
+	"StarvesASecondMember":    {"Consume/08_LimitsHoldOverABacklog", "second member", starvingOnALog()},
+	"CountsNoRedeliveries":    {"Consume/10_EndlessRedeliveryIsDeadLettered", "counted 0", tap.Hooks{Deliver: uncounted}},
+	"RetriesToEveryGroup":     {"Consume/09_FailureComesBackToItsGroup", "too many deliveries", altering(func(msg *driver.Outgoing) { msg.To.Group = "" })},
+	"ForgetsAttempts":         {"Consume/09_FailureComesBackToItsGroup", "came with Attempts", altering(func(msg *driver.Outgoing) { msg.Attempts = 0 })},
+	"DropsAfterTwentyTries":   {"Consume/09_NoHiddenLimitOnRetries", "never got", dropping(func(msg *driver.Outgoing) bool { return msg.Attempts >= 20 })},
+	"DeliversEarly":           {"Delay/15_NeverEarly", "early", altering(func(msg *driver.Outgoing) { msg.DueAt = msg.DueAt.Truncate(50 * time.Millisecond) })},
+	"DelaysInOneLine":         {"Delay/15_NeverBehindALongerOne", "never got", altering(queuingDelays())},
+	"WrapsLongDelays":         {"Delay/15_FromThePastToAYear", "too many deliveries", altering(wrappingDelays)},
+	"LosesHalfMessages":       {"Crash/AfterTheLocalCommit", "never got", dropping(isHalf)},
+	"ShowsHalfMessages":       {"Transactions/16_InvisibleUntilCommit", "too many deliveries", showingHalves()},
+	"SharesOrderedGroups":     {"Modes/GroupCannotChangeMode", "want mq: invalid", joiningAs(driver.Ordered, driver.Shared)},
+	"ShufflesOrderedGroups":   {"Modes/OrderHoldsThroughRetries", "out of order", tap.Hooks{Deliver: reversed}},
+	"SharesBroadcasts":        {"Modes/BroadcastReachesLiveSubscribers", "never got", joiningAs(driver.Private, driver.Shared)},
+	"KeepsItsShareWhenPaused": {"Sharing/22_PausedMemberKeepsNoShare", "never got", keepingWhenPaused()},
+	"ReleasesToItself":        {"Sharing/22_ReleaseReachesAnotherMember", "never got", tap.Hooks{Release: func(driver.Receiver, []driver.Receipt) {}}},
+	"SharesOneTimeout":        {"Sharing/11_MembersMayHaveDifferentTimeouts", "too many deliveries", sharingTimeouts()},
+	"HasNoTimer":              {"Delay/15_CostsFewDeliveries", "back and forth", deliveringAtOnce()},
+	"StoresKeysInAnyOrder":    {"Modes/20_KeysAreStoredInOrder", "out of order", tap.Hooks{Publish: publishingReversed}},
+	"LeaksAGoroutine":         {"Groups/06_BadNamesAreRefused", "goroutines outlived", tap.Hooks{Opened: leakGoroutine}},
+	"LeaksASocket":            {"Groups/06_BadNamesAreRefused", "sockets left open", tap.Hooks{Opened: leakSocket}},
 }
 
 // publishing has the broker store what rewrite makes of each message, and confirms it.
@@ -230,4 +235,71 @@ func leakGoroutine(driver.Conn, driver.Config) { go time.Sleep(time.Hour) }
 
 func leakSocket(_ driver.Conn, cfg driver.Config) {
 	_, _ = cfg.Dial(context.Background(), "tcp", "tether:0")
+}
+
+// keepingWhenPaused goes on taking a paused member's share, and keeps it for later.
+func keepingWhenPaused() tap.Hooks {
+	var paused, first atomic.Pointer[driver.Inbox]
+	return tap.Hooks{
+		Receive: func(ctx context.Context, conn driver.Conn, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
+			first.CompareAndSwap(nil, &inbox)
+			return conn.Receive(ctx, intake, mutedInbox{inbox, func() bool { return paused.Load() == &inbox }})
+		},
+		SetWindow: func(r driver.Receiver, n int) {
+			if r.SetWindow(max(n, 16)); n == 0 {
+				paused.Store(first.Load())
+			}
+		},
+	}
+}
+
+type mutedInbox struct {
+	driver.Inbox
+	muted func() bool
+}
+
+func (i mutedInbox) Deliver(batch []driver.Delivery) {
+	if !i.muted() {
+		i.Inbox.Deliver(batch)
+	}
+}
+
+// sharingTimeouts takes back the first member's messages after any member's timeout.
+func sharingTimeouts() tap.Hooks {
+	var log receiptLog
+	var first atomic.Pointer[driver.Receiver]
+	return tap.Hooks{
+		Deliver: log.note,
+		Receive: func(ctx context.Context, conn driver.Conn, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
+			r, err := conn.Receive(ctx, intake, inbox)
+			first.CompareAndSwap(nil, &r)
+			return r, err
+		},
+		Opened: func(_ driver.Conn, cfg driver.Config) {
+			if cfg.MessageTimeout > 0 {
+				time.AfterFunc(cfg.MessageTimeout, func() { (*first.Load()).Release(log.all()) })
+			}
+		},
+	}
+}
+
+// deliveringAtOnce carries the due time, and waits for none.
+func deliveringAtOnce() tap.Hooks {
+	hooks := altering(func(msg *driver.Outgoing) {
+		msg.Headers, msg.DueAt = map[string]string{"due": msg.DueAt.Format(time.RFC3339Nano)}, time.Time{}
+		time.Sleep(10 * time.Millisecond)
+	})
+	hooks.Deliver = func(batch []driver.Delivery) []driver.Delivery {
+		for i := range batch {
+			batch[i].DueAt, _ = time.Parse(time.RFC3339Nano, batch[i].Headers["due"])
+		}
+		return batch
+	}
+	return hooks
+}
+
+func publishingReversed(ctx context.Context, conn driver.Conn, batch []*driver.Outgoing) {
+	batch = slices.Clone(batch)
+	slices.Reverse(batch)
+	conn.Publish(ctx, batch)
 }

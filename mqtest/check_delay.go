@@ -4,9 +4,12 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
+	"github.com/mq/mq/mqtest/internal/tap"
 )
 
 var delayChecks = []check{
@@ -14,6 +17,7 @@ var delayChecks = []check{
 	{"15_NeverBehindALongerOne", delayIsNeverBehindALongerOne},
 	{"15_FromThePastToAYear", delayRunsFromThePastToAYear},
 	{"15_WaitsInTheBroker", delayWaitsInTheBroker},
+	{"15_CostsFewDeliveries", delayCostsFewDeliveries},
 	{"15_OutlivesItsClients", delayOutlivesItsClients},
 }
 
@@ -118,4 +122,18 @@ func delayOutlivesItsClients(t *trial) {
 	t.notBefore(g.expectAttempts("delayed", 1)[0], due)
 	tries := g.expectAttempts("requeued", 1, 2)
 	t.notBefore(tries[1], tries[0].at.Add(delay))
+}
+
+// A driver may deliver early, but not without having waited.
+func delayCostsFewDeliveries(t *trial) {
+	var deliveries atomic.Int64
+	c := t.openTapped(tap.Hooks{Deliver: func(batch []driver.Delivery) []driver.Delivery {
+		deliveries.Add(int64(len(batch)))
+		return batch
+	}})
+	g := c.consume(uniqueName(), billing, nil)
+	c.publish(g.topic, delayed("far", longestCheck), delayed("near", 3*time.Second))
+	if g.await("near"); deliveries.Load() > 12 {
+		t.Errorf("two delayed messages were passed back and forth %d times", deliveries.Load())
+	}
 }

@@ -70,6 +70,7 @@ func Run(t *testing.T, b Broker) {
 		"Operate":      operateChecks,
 		"Guests":       guestChecks,
 		"Isolation":    isolationChecks,
+		"Sharing":      sharingChecks,
 		"Faults":       faultChecks,
 		"Departures":   departureChecks,
 		"Crash":        crashChecks,
