@@ -67,9 +67,10 @@ func (p plan) schedule(name testbroker.Name) (kinds []faultKind, length time.Dur
 			continue
 		}
 		names = append(names, kind.name)
-		if p.only == "" {
+		switch p.only {
+		case "":
 			hundred = append(hundred, slices.Repeat([]faultKind{kind}, kind.share[column])...)
-		} else if p.only == kind.name {
+		case kind.name:
 			hundred = append(hundred, kind)
 		}
 	}

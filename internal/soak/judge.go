@@ -34,7 +34,7 @@ func (r *run) judge(took time.Duration, peak int64) error {
 		"  duplicated %d of %d allowed (%d had waited in a timer; %d unexcused, the others within %v of their fault)\n"+
 		"  %d broadcast subscribers killed after seeing %d messages; the hung handler began %d times\n"+
 		"  every worker back within %v; peak memory %d MiB halfway, %d MiB at the end",
-		r.name, r.seed, r.faults, took.Round(time.Second),
+		r.name, r.seed, r.faultsDone, took.Round(time.Second),
 		t.confirmed, t.calm, t.ordered, t.uncertain, t.refused, t.rolledBack,
 		len(t.lost), len(t.early), len(t.overtaken), len(t.wrong), len(t.deadLettered),
 		t.duplicated, limit, t.duplicatedTimed, len(t.unexcused), t.latestRepeat.Round(100*time.Millisecond),

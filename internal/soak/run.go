@@ -56,6 +56,7 @@ type run struct {
 	workers   [len(roles)]atomic.Pointer[process]
 
 	broadcastsKilled atomic.Int64
+	faultsDone       int
 	halfwayPeak      int64
 	slowestStart     time.Duration
 	slowestShare     time.Duration
@@ -160,6 +161,7 @@ func (r *run) strikeAll(ctx context.Context, schedule []faultKind) error {
 			return fmt.Errorf("fault %d, %s: %w", done, kind.name, err)
 		}
 		r.logger.Info("soak: FAULT ends", "number", done)
+		r.faultsDone++
 		_ = backoff.Sleep(ctx, time.Duration(r.random.IntN(1000))*time.Millisecond)
 	}
 	r.awaitConfirms(ctx, r.messages)
