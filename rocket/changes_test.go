@@ -91,6 +91,8 @@ func (c changing) rollingRestart(t *testing.T) {
 	}
 	publish(t, narrow, "narrow", onB0...)
 	must(t, narrow.Close())
+	dead := driver.Address{Topic: mq.DeadLetterTopic("orders", "other"), Group: "readers"}
+	must(t, c.admin.Declare(t.Context(), dead))
 
 	must(t, b1.Stop())
 	c.awaitBrokers(t, "orders", 1)
@@ -105,6 +107,10 @@ func (c changing) rollingRestart(t *testing.T) {
 				delayed[i].Delay = time.Hour
 			}
 			publish(t, before, "narrow", delayed...)
+		},
+		"HalfOfADerivedTopicIsNotTakenForAll": func(t *testing.T) {
+			_, err := c.newcomer(t).Stats(t.Context(), dead)
+			wantError(t, err, driver.ErrUnavailable, "b1")
 		},
 		"GroupsAreMadeInAnOutage": func(t *testing.T) {
 			during := open(t, c.URL)

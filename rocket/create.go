@@ -65,7 +65,7 @@ func (t *topic) create(ctx context.Context, beside *route, by creation) (*route,
 	}
 	var planned layout
 	for _, s := range sessions {
-		if t.kind == "" && !slices.Contains(found.retired, s.broker.name) {
+		if !slices.Contains(found.retired, s.broker.name) {
 			planned = append(planned, block{broker: s.broker.name, queues: t.client.queues})
 		}
 	}
@@ -110,7 +110,11 @@ func (t *topic) hosts(ctx context.Context, beside *route) ([]*broker, error) {
 func (t *topic) createOnAll(ctx context.Context, sessions []*session, l layout, by creation) (shares map[string]share, existed bool, err error) {
 	had := make([]bool, len(sessions))
 	if err := each(sessions, func(i int, s *session) (err error) {
-		had[i], err = t.createOn(ctx, s, l.flagFor(s.broker.name), by)
+		flag := 0
+		if t.kind == "" {
+			flag = l.flagFor(s.broker.name)
+		}
+		had[i], err = t.createOn(ctx, s, flag, by)
 		return err
 	}); err != nil {
 		return nil, false, explain(err, fmt.Sprintf("creating topic %q", t.name))
@@ -199,9 +203,8 @@ func (t *topic) extend(ctx context.Context, brokers []*broker, by creation) erro
 	if err != nil {
 		return err
 	}
-	shares, _, err := t.createOnAll(ctx, sessions, nil, by)
-	if err == nil {
-		_, err = t.adopt(ctx, shares, records{})
+	if _, _, err = t.createOnAll(ctx, sessions, nil, by); err == nil {
+		_, err = t.lookUp(ctx)
 	}
 	return err
 }

@@ -129,9 +129,6 @@ type records struct {
 func (t *topic) layoutRecord() record { return record{layouts, t.name} }
 
 func (t *topic) readRecords(ctx context.Context) (found records, err error) {
-	if t.kind != "" { // the library's own topics promise no order
-		return found, nil
-	}
 	var answers [2]holding
 	if err := each([]record{t.layoutRecord(), retiredBrokers}, func(i int, r record) (err error) {
 		answers[i], err = t.client.recall(ctx, r)
@@ -174,8 +171,11 @@ var errUnrecorded = errors.New("the layout cannot be recorded")
 // settleLayout returns the topic's layout, and records it where that is still to
 // do. It may add to shares.
 func (t *topic) settleLayout(ctx context.Context, shares map[string]share, found records) (layout, error) {
-	if found.garbled != nil || t.kind != "" {
+	if found.garbled != nil {
 		return nil, nil
+	}
+	if t.kind != "" {
+		return t.growLayout(ctx, shares, found)
 	}
 	if len(found.layout.serving()) > 0 {
 		if found.lacking {
@@ -208,4 +208,23 @@ func (t *topic) settleLayout(ctx context.Context, shares map[string]share, found
 		return nil, nil
 	}
 	return l, t.recordLayout(ctx, l)
+}
+
+// growLayout is settleLayout for the library's own topics. They promise no order,
+// so theirs takes in each new broker, and tells a reader which ones are away.
+func (t *topic) growLayout(ctx context.Context, shares map[string]share, found records) (layout, error) {
+	if found.layout == nil && !found.lacking {
+		return nil, nil
+	}
+	l := slices.Clone(found.layout)
+	for name, s := range shares {
+		if !l.has(name) && s.queues > 0 {
+			l = append(l, block{name, s.queues, slices.Contains(found.retired, name)})
+		}
+	}
+	slices.SortFunc(l, func(a, b block) int { return cmp.Compare(a.broker, b.broker) })
+	if len(l) > len(found.layout) || found.lacking && len(l) > 0 {
+		return l, t.recordLayout(ctx, l)
+	}
+	return l, nil
 }

@@ -151,10 +151,16 @@ func (t *topic) adopt(ctx context.Context, shares map[string]share, found record
 
 // find returns the route, or nil if the topic does not exist.
 func (t *topic) find(ctx context.Context) (*route, error) {
-	if r := t.current(routeLife); r != nil {
-		return r, nil
+	r := t.current(routeLife)
+	if r == nil {
+		return t.lookUp(ctx)
 	}
-	return t.lookUp(ctx)
+	if len(r.absent) > 0 { // it may have been seen in the middle of its creation
+		if fresh, _ := t.lookUp(ctx); fresh != nil {
+			return fresh, nil
+		}
+	}
+	return r, nil
 }
 
 // saysDeleted reports whether err means that a topic has gone. The proxy says the
