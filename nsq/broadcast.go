@@ -17,29 +17,29 @@ import (
 // Over TCP nothing shows a backlog before it is on its way. So a private receiver
 // joins a node only once that is known to be harmless.
 
-// preparePrivate returns nil if the feed may make its ephemeral channel.
-func (f *feed) preparePrivate(ctx context.Context) error {
-	if f.cutoff == 0 {
-		cutoff, err := f.findCutoff(ctx)
+// preparePrivate returns nil if the subscriber may make its ephemeral channel.
+func (w *subscriber) preparePrivate(ctx context.Context) error {
+	if w.cutoff == 0 {
+		cutoff, err := w.findCutoff(ctx)
 		if err != nil {
 			return err
 		}
-		f.cutoff = cutoff
+		w.cutoff = cutoff
 	}
-	if driver.KindOf(f.queue.topic) != "" || f.conn.isBroadcastOnly(f.queue.topic) {
+	if w.conn.TraitsOf(w.queue.topic).Internal || w.conn.isBroadcastOnly(w.queue.topic) {
 		return nil
 	}
-	return f.spareBacklog(ctx)
+	return w.spareBacklog(ctx)
 }
 
 // findCutoff returns the time on the node's clock from which messages are meant
 // for a private receiver.
-func (f *feed) findCutoff(ctx context.Context) (int64, error) {
-	stamp, err := f.node.recentStamp(ctx)
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if !f.started.IsZero() { // the node has joined late
-		stamp -= int64(time.Since(f.started))
+func (w *subscriber) findCutoff(ctx context.Context) (int64, error) {
+	stamp, err := w.node.recentStamp(ctx)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.started.IsZero() { // the node has joined late
+		stamp -= int64(time.Since(w.started))
 	}
 	return stamp, err
 }
@@ -52,16 +52,16 @@ func (s *settings) isBroadcastOnly(topic string) bool {
 }
 
 // spareBacklog makes sure that the node has a group for the topic, or nothing to lose.
-func (f *feed) spareBacklog(ctx context.Context) error {
-	topic := f.queue.topic
-	server, here, unseen := f.conn.inspect(ctx, f.node, topic)
+func (w *subscriber) spareBacklog(ctx context.Context) error {
+	topic := w.queue.topic
+	server, here, unseen := w.conn.inspect(ctx, w.node, topic)
 	if len(here.groups()) > 0 {
 		return nil
 	}
-	if groups := append(f.conn.groupsOnNodes(ctx, topic), f.conn.groupsOf(topic)...); len(groups) > 0 {
+	if groups := append(w.conn.groupsOnNodes(ctx, topic), w.conn.groupsOf(topic)...); len(groups) > 0 {
 		var errs []error
 		for _, group := range distinct(groups) {
-			errs = append(errs, f.node.create(ctx, queue{topic, group}))
+			errs = append(errs, w.node.create(ctx, queue{topic, group}))
 		}
 		return errors.Join(errs...)
 	}
@@ -72,19 +72,17 @@ func (f *feed) spareBacklog(ctx context.Context) error {
 		return fmt.Errorf("a broadcast would discard what topic %s may be keeping for its first group; %s. Otherwise mq must look first: %w", topic, remedy, unseen)
 	case unseen != nil:
 		return unseen
-	case f.intake.Guest:
+	case w.intake.Guest:
 		return fmt.Errorf("%w: topic %s has no group yet, so nsqd would give a watcher the messages that it keeps for the first; create the group first, or %s",
 			driver.ErrUnsupported, topic, remedy)
-	case f.node.wasCutOff(f.intake.Address): // what waits was published to the broadcast
+	case w.node.wasCutOff(w.intake.Address): // what waits was published to the broadcast
 	case here.Depth > 0 && len(here.Channels) == 0:
 		return fmt.Errorf("%w: %v keeps %d messages of topic %s for its first group, and a broadcast would discard them; create the group first, or %s",
-			driver.ErrUnsupported, f.node, here.Depth, topic, remedy)
+			driver.ErrUnsupported, w.node, here.Depth, topic, remedy)
 	default:
-		f.conn.Logger.Warn("mq: a broadcast's topic has no group, so the next broadcast is refused if messages are waiting; "+remedy, "on", f.node.String())
+		w.conn.Logger.Warn("mq: a broadcast's topic has no group, so the next broadcast is refused if messages are waiting; "+remedy, "on", w.node.String())
 	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.groupless[f.node] = server
+	w.groupless = &server
 	return nil
 }
 
@@ -108,14 +106,11 @@ func (n *node) wasCutOff(broadcast driver.Address) bool {
 
 // deletePrivateChannel returns once s's topic keeps its messages again. nsqd deletes
 // the channel by itself when its client has gone, but goes on filling it until then.
-func (r *receiver) deletePrivateChannel(ctx context.Context, s *source) {
-	r.mu.Lock()
-	server, groupless := r.groupless[s.node]
-	r.mu.Unlock()
-	if !groupless {
+func (w *subscriber) deletePrivateChannel(ctx context.Context) {
+	if w.groupless == nil {
 		return
 	}
-	if err := r.conn.web.post(ctx, server, "channel/delete", url.Values{"topic": {s.queue.topic}, "channel": {s.queue.channel}}); err != nil {
-		r.conn.Logger.Warn("mq: a broadcast's channel is left for nsqd to delete", "topic", s.queue.topic, "error", err)
+	if err := w.conn.web.post(ctx, *w.groupless, "channel/delete", url.Values{"topic": {w.queue.topic}, "channel": {w.queue.channel}}); err != nil {
+		w.conn.Logger.Warn("mq: a broadcast's channel is left for nsqd to delete", "topic", w.queue.topic, "error", err)
 	}
 }

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 // cluster is the nodes in the URL and those that nsqlookupd lists.
@@ -15,25 +15,22 @@ type cluster struct {
 	*settings
 	web *web
 
-	life    context.Context
-	stop    context.CancelFunc
-	polling sync.WaitGroup
+	tasks *driverkit.Tasks
 
 	// publishing is the node that takes all publishes until it fails.
 	publishing  atomic.Pointer[node]
 	lookupdDown atomic.Bool
 
-	mu     sync.Mutex
-	nodes  []*node                    // replaced, never changed; those of the URL come first
-	joined chan struct{}              // closed and replaced when a node joins
-	groups map[string]map[string]bool // by topic, those that this client declared
+	mu      sync.Mutex
+	nodes   []*node                    // replaced, never changed; those of the URL come first
+	changed chan struct{}              // closed and replaced with nodes
+	groups  map[string]map[string]bool // by topic, those that this client declared
 }
 
 func newCluster(s *settings) *cluster {
-	c := &cluster{settings: s, web: newWeb(s.Config), joined: make(chan struct{}), groups: map[string]map[string]bool{}}
-	c.life, c.stop = context.WithCancel(context.Background())
+	c := &cluster{settings: s, web: newWeb(s.Config), tasks: driverkit.NewTasks(context.Background()), changed: make(chan struct{}), groups: map[string]map[string]bool{}}
 	for _, address := range s.nsqds {
-		c.nodes = append(c.nodes, newNode(c.life, s, address))
+		c.nodes = append(c.nodes, newNode(s, address))
 	}
 	return c
 }
@@ -43,15 +40,10 @@ func (c *cluster) members() []*node {
 	return nodes
 }
 
-func (c *cluster) watch() (nodes []*node, joined <-chan struct{}) {
+func (c *cluster) watch() (nodes []*node, changed <-chan struct{}) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.nodes, c.joined
-}
-
-// bind returns a context that Close also ends.
-func (c *cluster) bind(ctx context.Context) (context.Context, context.CancelFunc) {
-	return either(ctx, c.life)
+	return c.nodes, c.changed
 }
 
 // discover asks nsqlookupd which nodes there are. All of them count, not only
@@ -91,7 +83,7 @@ func (c *cluster) refresh(ctx context.Context) {
 func (c *cluster) update(listed map[string]*listing) (left []*node) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.life.Err() != nil {
+	if c.tasks.Context().Err() != nil {
 		return nil
 	}
 	var nodes []*node
@@ -106,28 +98,30 @@ func (c *cluster) update(listed map[string]*listing) (left []*node) {
 	for address, listing := range listed {
 		i := slices.IndexFunc(nodes, func(n *node) bool { return n.address == address })
 		if i < 0 {
-			i, nodes = len(nodes), append(nodes, newNode(c.life, c.settings, address))
+			i, nodes = len(nodes), append(nodes, newNode(c.settings, address))
 		}
 		nodes[i].mu.Lock()
 		nodes[i].http = listing.http
 		nodes[i].mu.Unlock()
 	}
-	if fresh := nodes[known:]; len(fresh) > 0 {
-		// Each client publishes to its first, so this spreads the load.
-		rand.Shuffle(len(fresh), func(i, j int) { fresh[i], fresh[j] = fresh[j], fresh[i] })
-		close(c.joined)
-		c.joined = make(chan struct{})
+	// Each client publishes to its first, so this spreads the load.
+	fresh := nodes[known:]
+	rand.Shuffle(len(fresh), func(i, j int) { fresh[i], fresh[j] = fresh[j], fresh[i] })
+	if len(fresh)+len(left) > 0 {
+		close(c.changed)
+		c.changed = make(chan struct{})
 	}
 	c.nodes = nodes
 	return left
 }
 
 func (c *cluster) poll() {
-	for failures := 0; backoff.Sleep(c.life, c.lookupdPoll) == nil; {
-		err := c.discover(c.life)
-		if err == nil || c.life.Err() != nil {
+	ctx := c.tasks.Context()
+	for failures := 0; driverkit.Sleep(ctx, c.lookupdPoll) == nil; {
+		err := c.discover(ctx)
+		if err == nil || ctx.Err() != nil {
 			failures = 0
-		} else if failures++; backoff.WorthLogging(failures) {
+		} else if failures++; driverkit.WorthLogging(failures) {
 			c.Logger.Warn("mq: no nsqlookupd answers; keeping the nsqd that are known", "tries", failures, "error", err)
 		}
 	}
@@ -139,24 +133,14 @@ func (c *cluster) failOver(from *node) {
 	c.publishing.CompareAndSwap(from, nodes[(slices.Index(nodes, from)+1)%len(nodes)])
 }
 
-func (c *cluster) close() {
-	c.stop()
-	c.polling.Wait()
+func (c *cluster) Close() error {
+	c.mu.Lock() // no node joins from here on
+	c.tasks.Stop()
+	c.mu.Unlock()
 	for _, n := range c.members() {
 		n.close()
 	}
+	c.tasks.Close()
 	c.web.close()
-}
-
-// either returns a context that ends with ctx or with other.
-func either(ctx, other context.Context) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancel(ctx)
-	if other.Err() != nil {
-		cancel()
-	}
-	stop := context.AfterFunc(other, cancel)
-	return ctx, func() {
-		stop()
-		cancel()
-	}
+	return nil
 }

@@ -1,6 +1,7 @@
 package nsq_test
 
 import (
+	"context"
 	"encoding/json"
 	"net/http"
 	"net/http/httptest"
@@ -248,4 +249,28 @@ func TestOpenSaysWhatIsWrongWithTheURL(t *testing.T) {
 		wantError(t, err, c.want, c.mention)
 		wantNoSecret(t, err)
 	}
+}
+
+func TestABusyMemberLeavesItsOtherSourcesToAnIdleOne(t *testing.T) {
+	t.Parallel()
+	a, b := testbroker.StartNSQD(t), testbroker.StartNSQD(t)
+	var busy tap
+	finish := make(chan struct{})
+	defer close(finish)
+	started := make(arrivals, 10)
+	_, err := open(t, a.URL+","+b.Addr, busy.option()).Subscribe(t.Context(), "t", "g", mq.HandlerFunc(func(ctx context.Context, d *mq.Delivery) error {
+		_ = started.HandleMessage(ctx, d)
+		<-finish
+		return nil
+	}), mq.WithConcurrency(1), mq.WithMaxInFlight(1))
+	must(t, err)
+	publish(t, open(t, a.URL), "t", "long")
+	started.expect(t, "long")
+	eventually(t, "only the source of that message has RDY 1", func() bool { return busy.count("RDY 1\n")-busy.count("RDY 0\n") == 1 })
+
+	publish(t, open(t, b.URL), "t", "other node")
+	retry := outgoing("t", 0)
+	retry.To.Group, retry.Body = "g", []byte("retry")
+	openDriver(t, a.Addr).Publish(t.Context(), []*driver.Outgoing{retry})
+	subscribe(t, open(t, a.URL+","+b.Addr), "t", "g").expect(t, "other node", "retry")
 }

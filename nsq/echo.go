@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strconv"
 	"time"
 
 	gonsq "github.com/nsqio/go-nsq"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/nsq/internal/wire"
 )
 
@@ -80,12 +80,12 @@ func (n *node) refuseBalancer(ctx context.Context) error {
 		return err
 	}
 	if ok {
-		_, err = census(ctx, slices.Repeat([]*node{n}, balancerProbes-1), func(ctx context.Context, n *node) (struct{}, error) {
+		err = driverkit.Each(make([]struct{}, balancerProbes-1), func(int, struct{}) error {
 			another, ok, err := n.echo(ctx)
 			if ok && nodeIDIn(another.id) != nodeIDIn(first.id) {
 				err = errBalancer
 			}
-			return struct{}{}, err
+			return err
 		})
 	}
 	if errors.Is(err, errBalancer) {

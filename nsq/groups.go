@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/nsq/internal/wire"
 )
 
@@ -14,15 +15,15 @@ import (
 // to, and fails if one cannot be reached. The retry topic needs no channel yet:
 // it keeps its messages for the only one that it will ever have.
 func (c *conn) Declare(ctx context.Context, group driver.Address) error {
-	ctx, cancel := c.bind(ctx)
+	ctx, cancel := c.tasks.Bind(ctx)
 	defer cancel()
 	c.refresh(ctx)
-	q := queuesOf(group)[0]
-	_, err := census(ctx, c.members(), func(ctx context.Context, n *node) (struct{}, error) {
+	q := c.queuesOf(group)[0]
+	err := driverkit.Each(c.members(), func(_ int, n *node) error {
 		if err := n.refuseBalancer(ctx); err != nil || c.isDeleted(ctx, n, q.topic) {
-			return struct{}{}, err
+			return err
 		}
-		return struct{}{}, n.create(ctx, q)
+		return n.create(ctx, q)
 	})
 	if err == nil {
 		c.remember(q)
@@ -46,16 +47,9 @@ func (c *cluster) remember(q queue) {
 // nsqd does that itself only for a topic that is new to it, so a node that was
 // away when a group was declared would keep that group's messages from it.
 func (c *cluster) furnish(ctx context.Context, n *node, topic string) error {
-	if len(c.lookupds) == 0 && len(c.nsqds) == 1 && len(c.nsqdHTTP) <= 1 {
+	if c.isFurnished(n, topic) {
 		return nil
 	}
-	n.mu.RLock()
-	done := n.furnished[topic]
-	n.mu.RUnlock()
-	if done {
-		return nil
-	}
-
 	own := c.groupsOf(topic)
 	for _, channel := range distinct(append(c.learnGroups(ctx, topic), own...)) {
 		q := queue{topic, channel}
@@ -76,6 +70,15 @@ func (c *cluster) furnish(ctx context.Context, n *node, topic string) error {
 	return nil
 }
 
+func (c *cluster) isFurnished(n *node, topic string) bool {
+	if len(c.lookupds) == 0 && len(c.nsqds) == 1 && len(c.nsqdHTTP) <= 1 || c.TraitsOf(topic).NoGroups {
+		return true
+	}
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	return n.furnished[topic]
+}
+
 // learnGroups returns the topic's groups that nsqlookupd knows, or else the nodes.
 func (c *cluster) learnGroups(ctx context.Context, topic string) []string {
 	if channels := c.listChannels(ctx, topic); len(c.lookupds) > 0 && !c.lookupdDown.Load() {
@@ -88,9 +91,9 @@ func (c *cluster) learnGroups(ctx context.Context, topic string) []string {
 func (c *cluster) groupsOnNodes(ctx context.Context, topic string) (groups []string) {
 	ctx, cancel := context.WithTimeout(ctx, stragglerWait)
 	defer cancel()
-	answers, _ := survey(ctx, c.webServers(), stragglerWait, c.askAbout(topic)) // none may be up
+	answers, _ := driverkit.AskAll(ctx, c.webServers(), stragglerWait, c.askAbout(topic)) // none may be up
 	for _, a := range answers {
-		groups = append(groups, a.value.groups()...)
+		groups = append(groups, a.groups()...)
 	}
 	return groups
 }

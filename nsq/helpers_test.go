@@ -15,6 +15,7 @@ import (
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/stored"
 	"github.com/mq/mq/internal/testbroker"
 	"github.com/mq/mq/nsq"
 )
@@ -137,7 +138,7 @@ func openDriver(t *testing.T, address string, params ...string) driver.Conn {
 	t.Helper()
 	cfg := driver.Config{
 		Hosts: strings.Split(address, ","), Params: driver.Params{}, Logger: logger(t), Dial: new(net.Dialer).DialContext,
-		DialTimeout: patience, WriteTimeout: patience, Heartbeat: 10 * time.Second,
+		DialTimeout: patience, WriteTimeout: patience, Heartbeat: 10 * time.Second, Traits: stored.Traits,
 	}
 	for _, param := range params {
 		key, value, _ := strings.Cut(param, "=")

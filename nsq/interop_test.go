@@ -55,12 +55,12 @@ func TestBareBodiesAreSharedWithGoNSQ(t *testing.T) {
 		`{"from": "go-nsq"}`: func(body string) { must(t, publishStock(n.Addr, "t", []byte(body))) },
 	} {
 		send(body)
-		first, second, buried := next(t, ours), next(t, ours), next(t, dead)
+		first, second, dead := next(t, ours), next(t, ours), next(t, dead)
 		if string(second.Body) != body || first.attempts != 1 || second.attempts != 2 || len(first.ID) != gonsq.MsgIDLength || second.ID != first.ID {
 			t.Errorf("attempts: %+v, then %+v", first, second)
 		}
-		if string(buried.Body) != body || buried.ID != first.ID || buried.deadLetter == nil || buried.deadLetter.Error != "no luck" {
-			t.Errorf("dead letter: %+v", buried)
+		if string(dead.Body) != body || dead.ID != first.ID || dead.deadLetter == nil || dead.deadLetter.Error != "no luck" {
+			t.Errorf("dead letter: %+v", dead)
 		}
 		theirs.expect(t, body)
 	}
@@ -152,8 +152,8 @@ func TestMessagesTooLargeToCopyStopNothing(t *testing.T) {
 			t.Errorf("%s has %+v, and the dead letters %+v; want all five kept", group, waiting, dead)
 		}
 	}
-	if buried := log.count("message dead-lettered"); buried != 5 || log.count("stays in its group") < 5 {
-		t.Errorf("the log tells of %d dead letters, and %d messages that stay", buried, log.count("stays in its group"))
+	if dead := log.count("message dead-lettered"); dead != 5 || log.count("stays in its group") < 5 {
+		t.Errorf("the log tells of %d dead letters, and %d messages that stay", dead, log.count("stays in its group"))
 	}
 
 	if redriven, err := client.Redrive(t.Context(), "t", "rejects"); err != nil || redriven != 5 {

@@ -7,11 +7,13 @@ import (
 	"time"
 
 	gonsq "github.com/nsqio/go-nsq"
+
+	"github.com/mq/mq/driver/driverkit"
 )
 
-// lookupdPatience is how long a silent lookupd is waited for once another, which
+// lookupdGrace is how long a silent lookupd is waited for once another, which
 // most likely knows the same, has answered.
-const lookupdPatience = 250 * time.Millisecond
+const lookupdGrace = 250 * time.Millisecond
 
 // lookupdReply holds what we use of /nodes and /channels.
 type lookupdReply struct {
@@ -28,12 +30,13 @@ type lookupdReply struct {
 
 // askLookupds merges the answers, as the lookupds do not talk to each other.
 func (c *cluster) askLookupds(ctx context.Context, path string, query url.Values) (all lookupdReply, err error) {
-	answers, err := survey(ctx, c.lookupds, lookupdPatience, func(ctx context.Context, server url.URL) (lookupdReply, error) {
+	answers, err := driverkit.AskAll(ctx, c.lookupds, lookupdGrace, func(ctx context.Context, server url.URL) (lookupdReply, error) {
 		return getJSON[lookupdReply](ctx, c.web, server, path, query, c.lookupdToken)
 	})
 	for _, a := range answers {
-		all.Producers = append(all.Producers, a.value.Producers...)
-		all.Channels = append(all.Channels, a.value.Channels...)
+		err = nil
+		all.Producers = append(all.Producers, a.Producers...)
+		all.Channels = append(all.Channels, a.Channels...)
 	}
 	return all, err
 }

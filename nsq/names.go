@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 const (
@@ -23,17 +24,14 @@ type queue struct {
 // topicFor returns the NSQ topic that reaches an address. nsqd cannot publish to
 // one channel, so each group has a retry topic, which it reads beside the real
 // one. A dead-letter topic has only one group, and so is its own retry topic.
-func topicFor(to driver.Address) string {
-	if to.Group == "" || driver.KindOf(to.Topic) == "dead" {
-		return to.Topic
-	}
-	return driver.Derive("retry", to.Topic, to.Group)
+func (s *settings) topicFor(to driver.Address) string {
+	return driverkit.GroupTopic(to, s.TraitsOf(to.Topic).DeadLetters)
 }
 
 // queuesOf returns what a group reads, the real topic first.
-func queuesOf(group driver.Address) []queue {
+func (s *settings) queuesOf(group driver.Address) []queue {
 	queues := []queue{{group.Topic, group.Group}}
-	if retries := topicFor(group); retries != group.Topic {
+	if retries := s.topicFor(group); retries != group.Topic {
 		queues = append(queues, queue{retries, group.Group})
 	}
 	return queues

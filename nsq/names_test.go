@@ -9,9 +9,11 @@ import (
 	gonsq "github.com/nsqio/go-nsq"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/stored"
 )
 
 func TestBrokerSideNamesNeverChange(t *testing.T) {
+	s := &settings{Config: &driver.Config{Traits: stored.Traits}}
 	long := strings.Repeat("t", 64)
 	for group, want := range map[driver.Address][]queue{
 		{Topic: "orders", Group: "billing"}:                  {{"orders", "billing"}, {"orders.billing__mq_retry", "billing"}},
@@ -20,7 +22,7 @@ func TestBrokerSideNamesNeverChange(t *testing.T) {
 		{Topic: long, Group: "g"}:                            {{long, "g"}, {long[:33] + "__mq_retry_b80c7e9792e36b840311", "g"}},
 		{Topic: "orders.billing__mq_dead", Group: "readers"}: {{"orders.billing__mq_dead", "readers"}},
 	} {
-		if got := queuesOf(group); !slices.Equal(got, want) {
+		if got := s.queuesOf(group); !slices.Equal(got, want) {
 			t.Errorf("%v reads %v, want %v", group, got, want)
 		}
 	}

@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/redial"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/nsq/internal/wire"
 )
 
@@ -20,11 +20,7 @@ type node struct {
 	address  string
 	settings *settings
 
-	// life ends when the node leaves the cluster, or the client closes.
-	life   context.Context
-	retire context.CancelFunc
-
-	publisher *redial.Link[*wire.Publisher]
+	publisher *driverkit.Link[*wire.Publisher]
 	limits    [wire.Limits]atomic.Int64 // each is lowered by a refusal that names it
 	sockets   atomic.Int64
 	down      atomic.Bool             // the last dial failed
@@ -39,10 +35,9 @@ type node struct {
 	cutOff    map[driver.Address]bool    // the broadcasts that have lost this node
 }
 
-func newNode(life context.Context, s *settings, address string) *node {
+func newNode(s *settings, address string) *node {
 	n := &node{address: address, settings: s, channels: map[string]map[string]bool{}, furnished: map[string]bool{}, cutOff: map[driver.Address]bool{}}
-	n.life, n.retire = context.WithCancel(life)
-	n.publisher = redial.New(n.dialPublisher)
+	n.publisher = driverkit.NewLink(n.dialPublisher)
 	n.limits[wire.MaxMsgSize].Store(int64(cmp.Or(s.maxMsgSize, math.MaxInt32)))
 	n.limits[wire.MaxBodySize].Store(int64(s.maxBodySize))
 	n.limits[wire.MaxReqTimeout].Store(s.maxReqTimeout.Milliseconds())
@@ -79,6 +74,24 @@ func (n *node) dialPublisher(ctx context.Context) (*wire.Publisher, error) {
 			n.settings.Logger.Warn("mq: connection lost; the next publish reconnects", "to", n.String(), "error", cause)
 		}
 	}), nil
+}
+
+// reachPublisher returns the publishing connection. In a hurry, it fails soon if the
+// node is silent.
+func (n *node) reachPublisher(ctx context.Context, hurry bool) (*wire.Publisher, error) {
+	if !hurry {
+		return n.publisher.Get(ctx)
+	}
+	publisher, ready := n.publisher.Current()
+	if !ready {
+		soon, cancel := context.WithTimeout(ctx, stragglerWait)
+		defer cancel()
+		return n.publisher.Get(soon)
+	}
+	if publisher.Overdue() > stragglerWait {
+		return nil, fmt.Errorf("%v has stopped answering", n)
+	}
+	return publisher, nil
 }
 
 // subscribe returns a connection that has joined q, with RDY 0.
@@ -138,7 +151,6 @@ func (n *node) learn(refusal wire.Refusal) bool {
 }
 
 func (n *node) close() {
-	n.retire()
 	_ = n.publisher.Close() // a Publisher's Close cannot fail
 }
 

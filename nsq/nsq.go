@@ -18,14 +18,12 @@ package nsq
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/driver/driverkit/envelope"
-	"github.com/mq/mq/internal/backoff"
 )
 
 // Driver is the driver for nsq:// URLs.
@@ -52,7 +50,7 @@ func (nsqDriver) Open(ctx context.Context, cfg driver.Config) (driver.Conn, erro
 	if err != nil {
 		return nil, err
 	}
-	c := &conn{cluster: newCluster(settings), receivers: map[*receiver]bool{}}
+	c := &conn{cluster: newCluster(settings)}
 	if c.terms, err = c.open(ctx); err != nil {
 		_ = c.Close()
 		return nil, err
@@ -64,9 +62,6 @@ func (nsqDriver) Open(ctx context.Context, cfg driver.Config) (driver.Conn, erro
 type conn struct {
 	*cluster
 	terms terms
-
-	receiversMu sync.Mutex
-	receivers   map[*receiver]bool // nil once closed
 }
 
 func (c *conn) Capabilities() driver.Capabilities {
@@ -86,12 +81,12 @@ func (c *conn) Capabilities() driver.Capabilities {
 // Ping logs in afresh, since no harmless command has a reply. Any node will do,
 // but the others are troubled only if the one that we publish to is slow or down.
 func (c *conn) Ping(ctx context.Context) error {
-	ctx, cancel := c.bind(ctx)
+	ctx, cancel := c.tasks.Bind(ctx)
 	defer cancel()
 	first := c.publishing.Load()
-	_, err := survey(ctx, c.members(), 0, func(ctx context.Context, n *node) (struct{}, error) {
+	answers, err := driverkit.AskAll(ctx, c.members(), 0, func(ctx context.Context, n *node) (struct{}, error) {
 		if n != first {
-			if err := backoff.Sleep(ctx, pingHeadStart); err != nil {
+			if err := driverkit.Sleep(ctx, pingHeadStart); err != nil {
 				return struct{}{}, err
 			}
 		}
@@ -101,18 +96,8 @@ func (c *conn) Ping(ctx context.Context) error {
 		}
 		return struct{}{}, err
 	})
-	return err
-}
-
-func (c *conn) Close() error {
-	c.receiversMu.Lock()
-	receivers := slices.Collect(maps.Keys(c.receivers))
-	c.receivers = nil
-	c.receiversMu.Unlock()
-
-	c.close()
-	for _, r := range receivers {
-		r.drop()
+	if len(answers) > 0 {
+		return nil
 	}
-	return nil
+	return err
 }

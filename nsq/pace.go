@@ -7,8 +7,8 @@ const (
 	// waits in nsqd's buffer.
 	lull = time.Millisecond
 
-	// maxPatience is the most messages that trickle in before streaming is tried again.
-	maxPatience = 16
+	// maxTrickle is the most messages that trickle in before streaming is tried again.
+	maxTrickle = 16
 )
 
 // pace chooses a connection's RDY so as to have both speed and low latency.
@@ -20,7 +20,7 @@ const (
 type pace struct {
 	streaming bool
 	caught    int // messages since the mode last changed
-	patience  int // how many must trickle in before streaming; grows while that is fruitless
+	trickle   int // how many must trickle in before streaming; grows while that is fruitless
 }
 
 // ready returns the RDY for a connection that holds so many of its share.
@@ -35,9 +35,9 @@ func (p *pace) ready(held, share int) int {
 func (p *pace) arrived(count int) {
 	p.caught += count
 	if count > 1 {
-		p.patience = 0
+		p.trickle = 0
 	}
-	if !p.streaming && p.caught > p.patience {
+	if !p.streaming && p.caught > p.trickle {
 		p.streaming, p.caught = true, 0
 	}
 }
@@ -45,9 +45,9 @@ func (p *pace) arrived(count int) {
 // lulled takes note that a stream has gone quiet with RDY to spare.
 func (p *pace) lulled() {
 	if p.caught > 1 {
-		p.patience = 0
+		p.trickle = 0
 	} else {
-		p.patience = min(2*p.patience+1, maxPatience)
+		p.trickle = min(2*p.trickle+1, maxTrickle)
 	}
 	p.streaming, p.caught = false, 0
 }

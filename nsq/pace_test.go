@@ -21,7 +21,7 @@ func TestPaceStreamsForABacklogAndSeldomForLoneMessages(t *testing.T) {
 
 	// A backlog looks like lone messages until streaming is tried.
 	for trickled := 0; p.ready(0, share) != share; trickled++ {
-		if p.arrived(1); trickled > maxPatience {
+		if p.arrived(1); trickled > maxTrickle {
 			t.Fatal("a backlog keeps trickling")
 		}
 	}

@@ -15,6 +15,9 @@ import (
 	"github.com/mq/mq/nsq/internal/wire"
 )
 
+// maxCommand bounds an MPUB, since only replies show that a slow link makes progress.
+const maxCommand = 128 << 10
+
 var plans = sync.Pool{New: func() any { return &plan{topics: map[driver.Address]string{}} }}
 
 // plan turns a batch into as few commands as it can.
@@ -47,7 +50,7 @@ func (p *plan) admit(s *settings, n *node, batch []*driver.Outgoing) {
 	)
 	for _, m := range batch {
 		if m.To != to {
-			to, topic, bare = m.To, p.topicFor(m.To), s.goesBare(m.To)
+			to, topic, bare = m.To, p.topicFor(s, m.To), s.goesBare(m.To)
 		}
 		e := entry{message: m, topic: topic, headAt: len(p.heads)}
 		if !bare {
@@ -93,7 +96,7 @@ func (p *plan) salvage(e *entry, maxSize int64) {
 	}
 }
 
-func (p *plan) topicFor(to driver.Address) string {
+func (p *plan) topicFor(s *settings, to driver.Address) string {
 	const mostKept = 256
 	if to.Group == "" {
 		return to.Topic
@@ -102,7 +105,7 @@ func (p *plan) topicFor(to driver.Address) string {
 		if len(p.topics) == mostKept {
 			clear(p.topics)
 		}
-		p.topics[to] = topicFor(to)
+		p.topics[to] = s.topicFor(to)
 	}
 	return p.topics[to]
 }
@@ -115,7 +118,7 @@ func (p *plan) encode(n *node) bool {
 		}
 		return strings.Compare(a.topic, b.topic)
 	})
-	maxBody := n.limits[wire.MaxBodySize].Load()
+	maxBody := min(n.limits[wire.MaxBodySize].Load(), maxCommand)
 	for start := 0; start < len(p.entries); {
 		run := sharingCommand(p.entries[start:], maxBody)
 		if first := run[0]; len(run) == 1 {

@@ -4,8 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/driver/driverkit/envelope"
 	"github.com/mq/mq/nsq/internal/wire"
 )
@@ -15,6 +18,42 @@ import (
 const maxIdleRounds = 4
 
 func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
+	parts := c.splitSlowTopics(batch)
+	if len(parts) < 2 {
+		c.publish(ctx, batch)
+		return
+	}
+	_ = driverkit.Each(parts, func(_ int, part []*driver.Outgoing) error {
+		c.publish(ctx, part)
+		for _, m := range part {
+			m.Complete()
+		}
+		return nil
+	})
+}
+
+// splitSlowTopics gives each topic whose groups must first be looked up a part of its
+// own, and the rest one part. It returns nil if there is no such topic.
+func (c *conn) splitSlowTopics(batch []*driver.Outgoing) [][]*driver.Outgoing {
+	n := c.publishing.Load()
+	isSlow := func(m *driver.Outgoing) bool { return m.To.Group == "" && !c.isFurnished(n, m.To.Topic) }
+	for i, m := range batch {
+		if (i == 0 || m.To != batch[i-1].To) && isSlow(m) {
+			parts := map[string][]*driver.Outgoing{}
+			for _, m := range batch {
+				topic := ""
+				if isSlow(m) {
+					topic = m.To.Topic
+				}
+				parts[topic] = append(parts[topic], m)
+			}
+			return slices.Collect(maps.Values(parts))
+		}
+	}
+	return nil
+}
+
+func (c *conn) publish(ctx context.Context, batch []*driver.Outgoing) {
 	p := plans.Get().(*plan)
 	defer plans.Put(p)
 
@@ -25,7 +64,7 @@ func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 			idle = 0
 		}
 		if idle == maxIdleRounds {
-			failAll(again, outcome(driver.ErrUnavailable, cause))
+			driverkit.FailAll(again, driverkit.Reclassify(cause, driver.ErrUnavailable))
 			return
 		}
 		batch = again
@@ -39,7 +78,7 @@ func (c *conn) send(ctx context.Context, p *plan, batch []*driver.Outgoing) (aga
 		if !errors.Is(err, driver.ErrUnavailable) { // even a refused login may be the auth server's outage
 			err = fmt.Errorf("%w: %w", driver.ErrUnavailable, err)
 		}
-		failAll(batch, err)
+		driverkit.FailAll(batch, err)
 		return nil, nil
 	}
 	if other := c.substitute(n, batch); other != nil {
@@ -52,7 +91,7 @@ func (c *conn) send(ctx context.Context, p *plan, batch []*driver.Outgoing) (aga
 		if m.To.Group == "" && (i == 0 || m.To != batch[i-1].To) {
 			if err := c.furnish(ctx, n, m.To.Topic); err != nil {
 				c.failOver(n)
-				failAll(batch, outcome(driver.ErrUnavailable, err))
+				driverkit.FailAll(batch, driverkit.Reclassify(err, driver.ErrUnavailable))
 				return nil, nil
 			}
 		}
@@ -72,40 +111,38 @@ func (c *conn) send(ctx context.Context, p *plan, batch []*driver.Outgoing) (aga
 func (c *conn) account(n *node, p *plan, result wire.Result) (again []*driver.Outgoing) {
 	cause := fmt.Errorf("%v: %w", n, result.Err)
 	refusal, refused := errors.AsType[wire.Refusal](result.Err)
-	nodeAtFault := !refused || isTransient(refusal.Verdict())
+	nodeAtFault := !refused || driver.Retryable(refusal.Verdict())
 	if nodeAtFault {
 		c.failOver(n)
 	}
 
 	next := result.Confirmed
 	if result.Refusal != "" && !n.learn(result.Refusal) {
-		failAll(p.messages(next, next+1), outcome(result.Refusal.Verdict(), cause))
+		driverkit.FailAll(p.messages(next, next+1), driverkit.Reclassify(cause, result.Refusal.Verdict()))
 		next++
 	}
-	failAll(p.messages(next, next+result.InDoubt), outcome(driver.ErrUnconfirmed, cause))
+	driverkit.FailAll(p.messages(next, next+result.InDoubt), driverkit.Reclassify(cause, driver.ErrUnconfirmed))
 	unexecuted := p.messages(next+result.InDoubt, len(p.commands))
 	if nodeAtFault {
-		failAll(unexecuted, outcome(driver.ErrUnavailable, cause))
+		driverkit.FailAll(unexecuted, driverkit.Reclassify(cause, driver.ErrUnavailable))
 		return nil
 	}
 	return unexecuted
 }
 
-// reach returns the publishing connection, trying each node once.
+// reach returns the publishing connection. It tries each node once, and waits for one
+// that has fallen silent only if that is the last.
 func (c *cluster) reach(ctx context.Context) (*node, *wire.Publisher, error) {
-	var errs []error
-	for {
+	var errs error
+	for others := len(c.members()) - 1; ; others-- {
 		n := c.publishing.Load()
-		publisher, err := n.publisher.Get(ctx)
-		if err == nil {
-			return n, publisher, nil
-		}
-		if errs = append(errs, err); ctx.Err() != nil {
-			return nil, nil, err
+		publisher, err := n.reachPublisher(ctx, others > 0)
+		if err == nil || ctx.Err() != nil {
+			return n, publisher, err
 		}
 		c.failOver(n)
-		if len(errs) >= len(c.members()) {
-			return nil, nil, errors.Join(errs...)
+		if errs = errors.Join(errs, err); others <= 0 {
+			return nil, nil, errs
 		}
 	}
 }
@@ -121,7 +158,7 @@ func (c *conn) Vet(_ context.Context, m *driver.Outgoing) error {
 // goesBare reports whether messages to an address have no envelope. Those that
 // only mq reads, such as retries and dead letters, always have one.
 func (s *settings) goesBare(to driver.Address) bool {
-	return s.bare && to.Group == "" && driver.KindOf(to.Topic) == ""
+	return s.bare && to.Group == "" && !s.TraitsOf(to.Topic).Internal
 }
 
 func vetBare(m *driver.Outgoing) error {
@@ -140,19 +177,4 @@ func vetBare(m *driver.Outgoing) error {
 		what = "a body that would be read as an envelope"
 	}
 	return fmt.Errorf("%w: with %s=true, a message cannot have %s", driver.ErrUnsupported, keyBare, what)
-}
-
-// outcome wraps the verdict alone, so that no sentinel in cause can contradict it.
-func outcome(verdict, cause error) error {
-	return fmt.Errorf("%w: %s", verdict, cause.Error())
-}
-
-func isTransient(err error) bool {
-	return errors.Is(err, driver.ErrUnavailable) || errors.Is(err, driver.ErrUnconfirmed)
-}
-
-func failAll(messages []*driver.Outgoing, err error) {
-	for _, m := range messages {
-		m.Err = err
-	}
 }

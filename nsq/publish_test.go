@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"sync"
 	"testing"
@@ -184,4 +187,100 @@ func TestASalvagedCopyKeepsWhatFits(t *testing.T) {
 	m.Salvage = true
 	conn.Publish(t.Context(), []*driver.Outgoing{m})
 	wantError(t, m.Err, driver.ErrTooLarge, "max-msg-size")
+}
+
+// slowLink passes 640 kbit/s to address, behind buffers as large as loopback's.
+func slowLink(t *testing.T, address string) string {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	t.Cleanup(func() { _ = listener.Close() })
+	go func() {
+		for {
+			near, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			far, err := net.Dial("tcp", address)
+			if err != nil {
+				_ = near.Close()
+				continue
+			}
+			go func() {
+				_, _ = io.Copy(near, far)
+				_ = near.Close()
+			}()
+			go func() {
+				defer func() { _ = far.Close() }()
+				for part := make([]byte, 8000); ; {
+					n, err := near.Read(part)
+					time.Sleep(time.Duration(n) * time.Second / 80_000)
+					if _, failed := far.Write(part[:n]); err != nil || failed != nil {
+						return
+					}
+				}
+			}()
+		}
+	}()
+	return listener.Addr().String()
+}
+
+func TestASlowLinkThatMakesProgressDoesNotTimeOut(t *testing.T) {
+	t.Parallel()
+	n := testbroker.StartNSQD(t)
+	for name, bodies := range map[string][]string{"many": numbered(strings.Repeat("x", 1500), 400), "large": {strings.Repeat("x", 500_000)}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			var wire tap
+			publish(t, open(t, "nsq://"+slowLink(t, n.Addr)+"?write_timeout=4s", wire.option()), name, bodies...)
+			if logins := wire.count("IDENTIFY\n"); logins != 2 {
+				t.Errorf("%d connections; want one for Open and one to publish", logins)
+			}
+		})
+	}
+}
+
+type completions chan error
+
+func (c completions) Complete(err error) { c <- err }
+
+func TestASlowTopicHoldsUpNoOther(t *testing.T) {
+	t.Parallel()
+	n, done := testbroker.StartNSQD(t), make(completions, 2)
+	silent := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }))
+	defer silent.Close()
+	conn := openDriver(t, n.Addr, "nsqd_http="+n.HTTPAddr+","+silent.URL)
+	conn.Publish(t.Context(), []*driver.Outgoing{outgoing("known", 1)})
+
+	slow, known := outgoing("new", 1), outgoing("known", 1)
+	known.Completer = done
+	conn.Publish(t.Context(), []*driver.Outgoing{slow, known})
+	must(t, errors.Join(slow.Err, next(t, done)))
+}
+
+func TestAFrozenNodeHoldsUpOnlyWhatWasSentToIt(t *testing.T) {
+	t.Parallel()
+	n, reached, thaw := testbroker.StartNSQD(t), make(chan struct{}, 1000), make(chan struct{})
+	conn := openDriver(t, startStandIn(t, func(standIn, string) bool {
+		reached <- struct{}{}
+		<-thaw
+		return false
+	})+","+n.Addr)
+	var calls sync.WaitGroup
+	defer calls.Wait()
+	defer close(thaw)
+	results := make(chan error, 10_000)
+	send := func() {
+		calls.Go(func() {
+			m := outgoing("t", 1)
+			conn.Publish(t.Context(), []*driver.Outgoing{m})
+			results <- m.Err
+		})
+	}
+	send()
+	next(t, reached)
+	eventually(t, "a later message is answered", func() bool {
+		send()
+		return len(results) > 0
+	})
+	must(t, next(t, results))
 }

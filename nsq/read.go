@@ -10,8 +10,8 @@ import (
 	gonsq "github.com/nsqio/go-nsq"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/driver/driverkit/envelope"
-	"github.com/mq/mq/internal/backoff"
 	"github.com/mq/mq/nsq/internal/wire"
 )
 
@@ -26,13 +26,9 @@ const (
 // reader is the goroutine that reads a source.
 type reader struct {
 	*source
-	inbox  driver.Inbox
-	hungry func() // called now and then while the source fills its share
-
-	batch      []driver.Delivery
-	stamps     []stamp // of each in batch
-	lastHungry time.Time
-	refused    int
+	batch   []driver.Delivery
+	stamps  []stamp // of each in batch
+	refused int
 }
 
 // stamp is what nsqd put on a message.
@@ -84,7 +80,7 @@ func (r *reader) handleRefusal(refusal wire.Refusal) error {
 	}
 	if strings.Contains(string(refusal), string(fenceID[:])) {
 		r.reply()
-	} else if r.refused++; backoff.WorthLogging(r.refused) {
+	} else if r.refused++; driverkit.WorthLogging(r.refused) {
 		r.node.settings.Logger.Warn("mq: nsqd had taken a message back before our answer came",
 			"topic", r.queue.topic, "channel", r.queue.channel, "times", r.refused, "error", refusal)
 	}
@@ -126,8 +122,8 @@ func (r *reader) deliver() {
 	now, kept := time.Now(), 0
 	r.mu.Lock()
 	for i := range r.batch {
-		if d := &r.batch[i]; !r.turnAway(d, &r.stamps[i], now) {
-			d.Receipt = driver.Receipt{Source: r.id, Tag: r.loans.add(r.stamps[i].id)}
+		if d := &r.batch[i]; !r.turnAwayLocked(d, &r.stamps[i], now) {
+			d.Receipt = driver.Receipt{Source: r.id, Tag: r.inFlight.add(r.stamps[i].id)}
 			if kept != i {
 				r.batch[kept] = *d
 			}
@@ -136,10 +132,7 @@ func (r *reader) deliver() {
 	}
 	r.lastArrival = now
 	r.pace.arrived(len(r.batch))
-	full := r.loans.count() >= r.share
-	if full {
-		r.lastFull = now
-	}
+	r.window.arrived(&r.share)
 	r.mu.Unlock()
 
 	if kept > 0 {
@@ -147,34 +140,30 @@ func (r *reader) deliver() {
 	}
 	clear(r.batch)
 	r.batch, r.stamps = r.batch[:0], r.stamps[:0]
-	if full && now.Sub(r.lastHungry) > hungerSpan/10 {
-		r.lastHungry = now
-		r.hungry()
-	}
-	r.send(nil)
+	r.rebalance()
 }
 
-// turnAway answers a message that mq is not to see, and reports whether it did.
-func (r *reader) turnAway(d *driver.Delivery, from *stamp, now time.Time) bool {
+// turnAwayLocked answers a message that mq is not to see, and reports whether it did.
+func (r *reader) turnAwayLocked(d *driver.Delivery, from *stamp, now time.Time) bool {
 	switch {
 	case r.leaving:
 		r.stragglers++
-		r.enqueue(gonsq.Requeue(from.id, 0))
+		r.enqueueLocked(gonsq.Requeue(from.id, 0))
 	case from.time < r.cutoff:
 		r.queued = wire.AppendFinish(r.queued, &from.id)
-	case r.wouldCrowd(d, now):
-		r.enqueue(gonsq.Requeue(from.id, r.node.brokerWait(d.DueAt.Sub(now), shortLead)))
+	case r.wouldCrowdLocked(d, now):
+		r.enqueueLocked(gonsq.Requeue(from.id, r.node.brokerWait(d.DueAt.Sub(now), shortLead)))
 	default:
 		return false
 	}
 	return true
 }
 
-// wouldCrowd reports whether a message that mq would hold for its last seconds
+// wouldCrowdLocked reports whether a message that mq would hold for its last seconds
 // had better spend them in nsqd. RDY and mq's memory have caps, and due messages
 // need room. Those that are held already are taken to be of the same size.
-func (r *reader) wouldCrowd(d *driver.Delivery, now time.Time) bool {
-	if d.DueAt.IsZero() || r.loans.count() < min(r.socket.Server.MaxReady/2, crowdBytes/(len(d.Body)+1)) {
+func (r *reader) wouldCrowdLocked(d *driver.Delivery, now time.Time) bool {
+	if d.DueAt.IsZero() || r.inFlight.count() < min(r.socket.Server.MaxReady/2, crowdBytes/(len(d.Body)+1)) {
 		return false
 	}
 	wait := d.DueAt.Sub(now)

@@ -2,47 +2,36 @@ package nsq
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"net/url"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 // receiver is one member of a group: a source for each of its queues on each node.
 type receiver struct {
-	conn   *conn
-	inbox  driver.Inbox
-	queues []queue
-	intake driver.Intake
-	began  chan struct{} // closed when Receive has succeeded
+	conn    *conn
+	inbox   driver.Inbox
+	queues  []queue
+	intake  driver.Intake
+	workers driverkit.Workers[endpoint]
 
-	life  context.Context // bounds dialling, not the sources
-	stop  context.CancelFunc
-	feeds sync.WaitGroup
-
-	mu      sync.Mutex
-	sources []*source // replaced, never changed
+	mu      sync.Mutex // guards the sources' fields too
+	sources []*source  // replaced, never changed
 	lastID  driver.Source
-	window  int
-	started time.Time // when began was closed
+	window  window
+	started time.Time // when Receive succeeded
+	over    bool      // it has failed, or is closing
 
-	// groupless has the HTTP server of each node where a private channel is all
-	// that its topic has.
-	groupless map[*node]url.URL
-
-	troublesMu sync.Mutex      // held while mq is told, to keep the news in order
-	troubles   map[*feed]error // why each feed that is down cannot connect
+	outagesMu sync.Mutex // held while mq is told, to keep the news in order
+	outages   map[endpoint]error
 }
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
-	r := &receiver{
-		conn: c, inbox: inbox, intake: intake, queues: queuesOf(intake.Address), began: make(chan struct{}),
-		groupless: map[*node]url.URL{}, troubles: map[*feed]error{},
-	}
+	r := &receiver{conn: c, inbox: inbox, intake: intake, queues: c.queuesOf(intake.Address), outages: map[endpoint]error{}}
 	switch intake.Mode {
 	case driver.Shared:
 	case driver.Private:
@@ -50,28 +39,31 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	case driver.Ordered:
 		return nil, fmt.Errorf("%w: nsqd does not keep messages in order", driver.ErrUnsupported)
 	}
-	r.life, r.stop = context.WithCancel(c.life)
-	ctx, cancel := c.bind(ctx)
+	ctx, cancel := c.tasks.Bind(ctx)
 	defer cancel()
 	c.refresh(ctx)
 
-	c.receiversMu.Lock()
-	if c.receivers == nil {
-		c.receiversMu.Unlock()
-		r.stop()
-		return nil, errClosed
+	nodes, changed := c.watch()
+	r.workers = driverkit.Workers[endpoint]{
+		Config: c.Config, Tasks: c.tasks, Grace: stragglerWait, Fatal: isFatal, Outage: r.setOutage,
+		New: func(e endpoint) (driverkit.Worker, string) { return &subscriber{receiver: r, endpoint: e}, e.String() },
+		// The group must exist on every node that is up.
+		Awaited: func(e endpoint) bool { return !e.node.down.Load() },
+		Watch: func(ctx context.Context) []endpoint {
+			select {
+			case <-changed:
+			case <-ctx.Done():
+			}
+			nodes, changed = c.watch()
+			return r.endpointsOn(nodes)
+		},
 	}
-	c.receivers[r] = true
-	nodes, firstTries := r.startFeeds()
-	c.receiversMu.Unlock()
-
-	err := r.awaitFirstTries(ctx, nodes, firstTries)
-	if err == nil {
-		err = r.start(intake.Window)
-	}
-	if err != nil {
-		r.drop() // RDY is still 0, so there is nothing to hand back
+	if err := r.workers.Start(ctx, r.endpointsOn(nodes)); err != nil {
 		return nil, err
+	}
+	if !r.start() {
+		_ = r.Close(ctx)
+		return nil, fmt.Errorf("%w: no nsqd holds a subscription to topic %s", driver.ErrUnavailable, intake.Topic)
 	}
 	if !r.private() {
 		c.remember(r.queues[0])
@@ -81,111 +73,137 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 
 func (r *receiver) private() bool { return r.intake.Mode == driver.Private }
 
-func (r *receiver) start(window int) error {
-	r.mu.Lock()
-	reached := r.reachesTopic()
-	if reached {
-		r.started = time.Now()
+func (r *receiver) endpointsOn(nodes []*node) (all []endpoint) {
+	for _, q := range r.queues {
+		for _, n := range nodes {
+			all = append(all, endpoint{n, q})
+		}
 	}
-	r.mu.Unlock()
-	if !reached {
-		return fmt.Errorf("%w: nsqd hung up after SUB", driver.ErrUnavailable)
-	}
-	close(r.began)
-	r.SetWindow(window)
-	return nil
+	return all
 }
 
-// reachesTopic reports whether any source reads the real topic. It is called under mu.
-func (r *receiver) reachesTopic() bool {
+func (r *receiver) start() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.reachesTopicLocked() {
+		return false
+	}
+	r.started, r.window.size = time.Now(), r.intake.Window
+	r.rebalanceLocked()
+	return true
+}
+
+// reachesTopicLocked reports whether any source reads the real topic.
+func (r *receiver) reachesTopicLocked() bool {
 	return slices.ContainsFunc(r.sources, func(s *source) bool { return s.queue == r.queues[0] })
 }
 
-func (r *receiver) current() []*source {
+func (r *receiver) add(s *source) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.sources
+	r.lastID++
+	s.id, r.sources = r.lastID, append(slices.Clip(r.sources), s)
+	r.window.add(&s.share, s.queue == r.queues[0])
 }
 
-func (r *receiver) Ack(receipts []driver.Receipt)     { r.answer(receipts, finish) }
-func (r *receiver) Release(receipts []driver.Receipt) { r.answer(receipts, requeue(0)) }
-func (r *receiver) Extend(receipts []driver.Receipt)  { r.answer(receipts, touch) }
+// remove forgets a source that has ended. If that was not our doing, it tells mq and
+// returns true.
+func (r *receiver) remove(s *source, cause error) (lost bool) {
+	r.mu.Lock()
+	r.sources = slices.DeleteFunc(slices.Clone(r.sources), func(other *source) bool { return other == s })
+	r.window.remove(&s.share)
+	lost = !r.started.IsZero() && !r.over && r.conn.tasks.Context().Err() == nil
+	failed := lost && !r.reachesTopicLocked()
+	r.over = r.over || failed
+	r.mu.Unlock()
+
+	if failed {
+		r.inbox.Fail(fmt.Errorf("%w: %v: %w", driver.ErrUnavailable, s.node, cause))
+	} else if lost {
+		r.inbox.Lost(s.id)
+		r.rebalance()
+	}
+	return lost
+}
+
+// setOutage tells mq why an endpoint is out of reach, or with nil that it is not. A
+// node that nsqlookupd lists without the topic has none of its messages.
+func (r *receiver) setOutage(e endpoint, cause error) {
+	if listed := e.node.listing.Load(); listed != nil && !listed.has(e.queue.topic) {
+		cause = nil
+	}
+	r.outagesMu.Lock()
+	defer r.outagesMu.Unlock()
+	if cause == nil && r.outages[e] == nil {
+		return
+	}
+	if r.outages[e] = cause; cause == nil {
+		delete(r.outages, e)
+		for _, cause = range r.outages { // any that remains
+			break
+		}
+	}
+	r.inbox.Degraded(cause)
+}
+
+func (r *receiver) Ack(receipts []driver.Receipt)     { r.answer(receipts, finishLocked) }
+func (r *receiver) Release(receipts []driver.Receipt) { r.answer(receipts, requeueLocked(0)) }
+func (r *receiver) Extend(receipts []driver.Receipt)  { r.answer(receipts, touchLocked) }
 
 func (r *receiver) Defer(receipt driver.Receipt, until time.Time) {
-	r.answer([]driver.Receipt{receipt}, requeue(time.Until(until)))
+	r.answer([]driver.Receipt{receipt}, requeueLocked(time.Until(until)))
 }
 
 // answer makes one write to each source that the receipts name.
 func (r *receiver) answer(receipts []driver.Receipt, with verb) {
-	for _, s := range r.current() {
-		if first := slices.IndexFunc(receipts, func(receipt driver.Receipt) bool { return receipt.Source == s.id }); first >= 0 {
-			s.answer(receipts[first:], with)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, s := range r.sources {
+		for _, receipt := range receipts {
+			if receipt.Source == s.id {
+				with(s, receipt.Tag)
+			}
 		}
 	}
+	r.rebalanceLocked()
 }
 
 func (r *receiver) SetWindow(n int) {
 	r.mu.Lock()
-	r.window = n
-	r.mu.Unlock()
-	r.divideWindow()
+	defer r.mu.Unlock()
+	r.window.size = n
+	r.rebalanceLocked()
 }
 
-// divideWindow gives each source an even share, never 0, so that none starves.
-// Those that fill theirs divide one more window, so that a single busy node can
-// keep every handler busy. With one node, both sources have the whole window.
-func (r *receiver) divideWindow() {
+func (r *receiver) rebalance() {
 	r.mu.Lock()
-	sources, window := r.sources, r.window
-	hungry := slices.DeleteFunc(slices.Clone(sources), func(s *source) bool { return !s.isHungry() })
-	for _, s := range sources {
-		share := ceilDiv(window*len(r.queues), len(sources))
-		if slices.Contains(hungry, s) {
-			share += window / len(hungry)
-		}
-		s.setShare(min(share, window))
-	}
-	r.mu.Unlock()
-	for _, s := range sources {
-		s.send(nil)
-	}
+	defer r.mu.Unlock()
+	r.rebalanceLocked()
 }
 
-func ceilDiv(a, b int) int { return (a + b - 1) / b }
-
-func (r *receiver) Close(ctx context.Context) error {
-	defer r.drop()
-	r.stop()
-	ctx, cancel := context.WithTimeout(ctx, r.conn.WriteTimeout)
-	defer cancel()
-	defer context.AfterFunc(ctx, r.closeSockets)()
-
-	sources := r.current()
-	errs := make([]error, len(sources))
-	var leaving sync.WaitGroup
-	for i, s := range sources {
-		leaving.Go(func() {
-			if errs[i] = s.leave(ctx); errs[i] == nil {
-				r.deletePrivateChannel(ctx, s)
-			}
+// rebalanceLocked divides the window anew, and writes what each source has to say. It
+// lets go of mu meanwhile.
+func (r *receiver) rebalanceLocked() {
+	for _, s := range r.sources {
+		s.share.held, s.share.streaming = s.inFlight.count(), s.pace.streaming
+	}
+	if r.window.divide(time.Now()) && !r.window.timed {
+		r.window.timed = true
+		time.AfterFunc(probeTime, func() {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			r.window.timed = false
+			r.rebalanceLocked()
 		})
 	}
-	leaving.Wait()
-	return errors.Join(errs...)
-}
-
-// drop ends the receiver without a word to nsqd.
-func (r *receiver) drop() {
-	r.stop()
-	r.closeSockets()
-	r.feeds.Wait()
-	r.conn.receiversMu.Lock()
-	defer r.conn.receiversMu.Unlock()
-	delete(r.conn.receivers, r)
-}
-
-func (r *receiver) closeSockets() {
-	for _, s := range r.current() {
-		_ = s.close(errClosed)
+	for _, s := range r.sources {
+		s.flushLocked()
 	}
+}
+
+func (r *receiver) Close(ctx context.Context) error {
+	r.mu.Lock()
+	r.over = true
+	r.mu.Unlock()
+	return r.workers.Close(ctx)
 }

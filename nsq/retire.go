@@ -4,9 +4,9 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
 )
 
 // An operator takes a topic off one node by setting a tombstone in nsqlookupd and
@@ -36,16 +36,16 @@ func (c *cluster) isDeleted(ctx context.Context, n *node, topic string) bool {
 	return err == nil && here.Name == ""
 }
 
-// awaitReturn waits while the feed's topic is retired from its node. If somebody
+// awaitReturn waits while the subscriber's topic is retired from its node. If somebody
 // publishes it there again, nsqd makes the channels that nsqlookupd lists.
-func (f *feed) awaitReturn(ctx context.Context) error {
-	for f.conn.isRetired(f.node, f.queue.topic) {
-		f.setTrouble(nil)
-		if err := backoff.Sleep(ctx, f.conn.lookupdPoll/4); err != nil {
-			return err
+func (w *subscriber) awaitReturn(quit <-chan struct{}) {
+	for w.conn.isRetired(w.node, w.queue.topic) {
+		select {
+		case <-time.After(w.conn.lookupdPoll / 4):
+		case <-quit:
+			return
 		}
 	}
-	return nil
 }
 
 // substitute returns a node that is up and from which none of the batch's topics is
@@ -84,7 +84,7 @@ func (l *listing) hasRetriesOf(topic string) bool {
 	const keptOfALongName = 32
 	prefix := (topic + ".")[:min(len(topic)+1, keptOfALongName)]
 	for name := range l.topics {
-		if strings.HasPrefix(name, prefix) && driver.KindOf(name) == "retry" {
+		if strings.HasPrefix(name, prefix) && strings.Contains(name, driver.Marker+"_retry") {
 			return true
 		}
 	}

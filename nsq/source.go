@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"sync"
 	"time"
 
 	gonsq "github.com/nsqio/go-nsq"
@@ -13,15 +12,12 @@ import (
 	"github.com/mq/mq/nsq/internal/wire"
 )
 
-// hungerSpan is how long a source that filled its share counts as wanting more.
-const hungerSpan = time.Second
-
-// source is one subscribed connection. Commands queue up under mu, and whoever
-// finds no write under way sends them all.
+// source is one subscribed connection. Commands queue up under its receiver's mutex,
+// and whoever finds no write under way sends them all.
 type source struct {
+	*receiver
+	endpoint
 	id     driver.Source
-	node   *node
-	queue  queue
 	socket *wire.Conn
 	joined time.Time
 	cutoff int64 // what nsqd stamped earlier is not for us
@@ -29,10 +25,9 @@ type source struct {
 	replies chan struct{} // CLS or a fence has been answered
 	ended   chan struct{} // closed when the reader has
 
-	mu          sync.Mutex
-	loans       loans
+	inFlight    inFlight
 	pace        pace
-	share       int // of the receiver's window
+	share       share
 	ready       int // the last RDY
 	queued      []byte
 	sending     []byte
@@ -41,77 +36,68 @@ type source struct {
 	lullTimer   *time.Timer
 	lullWatched bool
 	lastArrival time.Time
-	lastFull    time.Time
 	leaving     bool
 	stragglers  int // handed back since leaving
 }
 
-func newSource(n *node, q queue, socket *wire.Conn, cutoff int64) *source {
+func newSource(r *receiver, e endpoint, socket *wire.Conn, cutoff int64) *source {
 	return &source{
-		node: n, queue: q, socket: socket, joined: time.Now(), cutoff: cutoff,
+		receiver: r, endpoint: e, socket: socket, joined: time.Now(), cutoff: cutoff,
 		replies: make(chan struct{}, 1), ended: make(chan struct{}),
 	}
 }
 
-// answer queues a command for each receipt that is still good.
-func (s *source) answer(receipts []driver.Receipt, with verb) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, receipt := range receipts {
-		if receipt.Source == s.id {
-			with(s, receipt.Tag)
-		}
-	}
-	s.flush()
-}
-
-// verb answers one delivery, under the source's lock.
+// verb answers one delivery.
 type verb func(s *source, tag uint64)
 
-func finish(s *source, tag uint64) {
-	if id := s.loans.take(tag); id != nil {
+func finishLocked(s *source, tag uint64) {
+	if id := s.inFlight.take(tag); id != nil {
 		s.queued = wire.AppendFinish(s.queued, id)
 	}
 }
 
-func touch(s *source, tag uint64) {
-	if id := s.loans.find(tag); id != nil {
-		s.enqueue(gonsq.Touch(*id))
+func touchLocked(s *source, tag uint64) {
+	if id := s.inFlight.find(tag); id != nil {
+		s.enqueueLocked(gonsq.Touch(*id))
 	}
 }
 
-func requeue(wait time.Duration) verb {
+func requeueLocked(wait time.Duration) verb {
 	return func(s *source, tag uint64) {
-		if id := s.loans.take(tag); id != nil {
-			s.enqueue(gonsq.Requeue(*id, s.node.brokerWait(wait, lead)))
+		if id := s.inFlight.take(tag); id != nil {
+			s.enqueueLocked(gonsq.Requeue(*id, s.node.brokerWait(wait, lead)))
 		}
 	}
 }
 
-func (s *source) enqueue(command *gonsq.Command) { s.queued = wire.Append(s.queued, command) }
+func (s *source) enqueueLocked(command *gonsq.Command) { s.queued = wire.Append(s.queued, command) }
 
-// send writes a command, or with nil only what is due anyway.
 func (s *source) send(command *gonsq.Command) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if command != nil {
-		s.enqueue(command)
-	}
-	s.flush()
+	s.enqueueLocked(command)
+	s.flushLocked()
 }
 
-// flush writes the queued commands and any new RDY. It is called under mu, and
-// lets go of it while writing.
-func (s *source) flush() {
+// readyLocked returns the RDY that nsqd should have now.
+func (s *source) readyLocked() int {
+	if s.leaving {
+		return 0
+	}
+	return min(s.pace.ready(s.inFlight.count(), s.share.limit), s.socket.Server.MaxReady)
+}
+
+// flushLocked writes the queued commands and any new RDY. It lets go of mu meanwhile.
+func (s *source) flushLocked() {
 	for !s.writing && s.err == nil {
 		// RDY goes first: a FIN before it would make room that is not meant to be there.
 		s.sending = s.sending[:0]
-		if ready := s.pace.ready(s.loans.count(), s.share); ready != s.ready {
+		if ready := s.readyLocked(); ready != s.ready {
 			s.ready, s.sending = ready, wire.Append(s.sending, gonsq.Ready(ready))
 		}
 		s.sending, s.queued = append(s.sending, s.queued...), s.queued[:0]
 		if len(s.sending) == 0 {
-			s.watchForLull(lull)
+			s.watchForLullLocked(lull)
 			return
 		}
 		s.writing = true
@@ -125,11 +111,11 @@ func (s *source) flush() {
 	}
 }
 
-// mayBuffer reports whether nsqd could be sitting on a message for us.
-func (s *source) mayBuffer() bool { return s.ready > s.loans.count()+1 && s.pace.streaming }
+// mayBufferLocked reports whether nsqd could be sitting on a message for us.
+func (s *source) mayBufferLocked() bool { return s.ready > s.inFlight.count()+1 && s.pace.streaming }
 
-func (s *source) watchForLull(wait time.Duration) {
-	if s.lullWatched || !s.mayBuffer() {
+func (s *source) watchForLullLocked(wait time.Duration) {
+	if s.lullWatched || !s.mayBufferLocked() {
 		return
 	}
 	s.lullWatched = true
@@ -145,35 +131,20 @@ func (s *source) checkLull() {
 	defer s.mu.Unlock()
 	s.lullWatched = false
 	if quiet := time.Since(s.lastArrival); quiet < lull {
-		s.watchForLull(lull - quiet)
-	} else if s.mayBuffer() {
+		s.watchForLullLocked(lull - quiet)
+	} else if s.mayBufferLocked() {
 		s.pace.lulled()
-		s.flush()
+		s.flushLocked()
 	}
-}
-
-// setShare takes effect with the next flush.
-func (s *source) setShare(share int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !s.leaving {
-		s.share = min(share, s.socket.Server.MaxReady)
-	}
-}
-
-func (s *source) isHungry() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.share > 0 && s.loans.count() >= s.share || time.Since(s.lastFull) < hungerSpan
 }
 
 // leave hands everything back, and returns when nsqd has acted on all our
 // commands. Closing the socket alone would leave messages to time out.
 func (s *source) leave(ctx context.Context) error {
 	s.mu.Lock()
-	s.leaving, s.share = true, 0
-	for _, id := range s.loans.takeAll() {
-		s.enqueue(gonsq.Requeue(id, 0))
+	s.leaving = true
+	for _, id := range s.inFlight.takeAll() {
+		s.enqueueLocked(gonsq.Requeue(id, 0))
 	}
 	// nsqd sends messages and replies from different goroutines, so a last message
 	// can follow CLOSE_WAIT, and nothing says when none will.

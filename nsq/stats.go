@@ -10,6 +10,7 @@ import (
 	gonsq "github.com/nsqio/go-nsq"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 var errNoHTTP = fmt.Errorf("%w: nsqd counts messages only over HTTP; add the URL key %s=HOST:%d, or %s",
@@ -52,7 +53,7 @@ func (t topicStats) groups() (names []string) {
 
 func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, error) {
 	var stats driver.Stats
-	for _, q := range queuesOf(group) {
+	for _, q := range c.queuesOf(group) {
 		perNode, err := c.topicStats(ctx, q.topic)
 		if err != nil {
 			return driver.Stats{}, err
@@ -65,7 +66,7 @@ func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, e
 				stats.Delayed += t.Channels[i].Deferred
 			}
 			// What the topic has not handed on yet is the group's too.
-			if i >= 0 || q.topic == topicFor(group) {
+			if i >= 0 || q.topic == c.topicFor(group) {
 				stats.Ready += t.Depth
 			}
 		}
@@ -75,15 +76,15 @@ func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, e
 
 // topicStats asks every node, since a count that left one out would be wrong.
 func (c *conn) topicStats(ctx context.Context, topic string) ([]topicStats, error) {
-	ctx, cancel := c.bind(ctx)
+	ctx, cancel := c.tasks.Bind(ctx)
 	defer cancel()
 	if !c.knowsHTTP() {
 		return nil, errNoHTTP
 	}
-	return census(ctx, c.webServers(), c.askAbout(topic))
+	return driverkit.AskAll(ctx, c.webServers(), driverkit.Forever, c.askAbout(topic))
 }
 
-// askAbout returns the question for a survey of the nodes' HTTP servers.
+// askAbout returns the question for the nodes' HTTP servers.
 func (c *cluster) askAbout(topic string) func(context.Context, url.URL) (topicStats, error) {
 	type reply struct {
 		Topics []topicStats `json:"topics"`
@@ -127,19 +128,17 @@ func (c *cluster) webServerOf(ctx context.Context, n *node) (url.URL, error) {
 	}
 	defer socket.Close()
 	errOther := errors.New("another nsqd")
-	answers, err := survey(ctx, servers, 0, func(ctx context.Context, server url.URL) (topicStats, error) {
+	found, err := driverkit.AskAll(ctx, servers, 0, func(ctx context.Context, server url.URL) (url.URL, error) {
 		stats, err := c.askAbout(q.topic)(ctx, server)
 		if err == nil && stats.Name == "" {
 			err = errOther
 		}
-		return stats, err
+		return server, err
 	})
-	for _, a := range answers {
-		if a.err == nil {
-			return a.server, nil
-		}
+	if len(found) > 0 {
+		return found[0], nil
 	}
-	if isTransient(err) || errors.Is(err, driver.ErrDenied) {
+	if driver.Retryable(err) || errors.Is(err, driver.ErrDenied) {
 		return url.URL{}, fmt.Errorf("find the HTTP address of %v: %w", n, err)
 	}
 	return url.URL{}, fmt.Errorf("%w: no HTTP address is known for %v; list every nsqd's in the URL key %s", driver.ErrUnsupported, n, keyNSQDHTTP)

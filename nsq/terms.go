@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/nsq/internal/wire"
 )
 
@@ -37,34 +39,40 @@ func (c *cluster) open(ctx context.Context) (terms, error) {
 		}
 		c.Logger.Warn("mq: no nsqlookupd answers; starting with the nsqd in the URL", "error", err)
 	}
-	answers, err := survey(ctx, c.members(), stragglerWait, c.askTerms)
-	if err != nil {
+	nodes := c.members()
+	if len(nodes) == 0 {
+		return terms{}, fmt.Errorf("%w: no nsqd has registered with nsqlookupd", driver.ErrUnavailable)
+	}
+	failures := make([]error, len(nodes))
+	answers, err := driverkit.AskAll(ctx, nodes, stragglerWait, func(ctx context.Context, n *node) (terms, error) {
+		t, err := c.askTerms(ctx, n)
+		failures[slices.Index(nodes, n)] = err
+		return t, err
+	})
+	if len(answers) == 0 {
 		return terms{}, err
 	}
-	agreed := terms{maxMsgSize: math.MaxInt32, maxReady: math.MaxInt, lease: math.MaxInt64, maxHold: math.MaxInt64}
-	for _, a := range answers {
-		if a.err != nil {
-			if !errors.Is(a.err, driver.ErrUnavailable) && !errors.Is(a.err, context.Canceled) {
-				return terms{}, a.err // a mistake, which waiting will not mend
-			}
-			a.server.down.Store(true)
-			c.Logger.Warn("mq: an nsqd does not answer; starting without it", "error", a.err)
-			continue
+	for i, err := range failures {
+		switch {
+		case err == nil:
+			c.publishing.CompareAndSwap(nil, nodes[i])
+		case errors.Is(err, driver.ErrUnavailable), errors.Is(err, context.Canceled):
+			nodes[i].down.Store(true)
+			c.Logger.Warn("mq: an nsqd does not answer; starting without it", "error", err)
+		default:
+			return terms{}, err // a mistake, which waiting will not mend
 		}
-		c.publishing.CompareAndSwap(nil, a.server)
-		agreed = terms{
-			version:    cmp.Or(agreed.version, a.value.version),
-			maxMsgSize: min(agreed.maxMsgSize, a.value.maxMsgSize),
-			maxReady:   min(agreed.maxReady, a.value.maxReady),
-			lease:      min(agreed.lease, a.value.lease),
-			maxHold:    min(agreed.maxHold, a.value.maxHold),
-		}
+	}
+	agreed := answers[0]
+	for _, t := range answers {
+		agreed.maxMsgSize, agreed.maxReady = min(agreed.maxMsgSize, t.maxMsgSize), min(agreed.maxReady, t.maxReady)
+		agreed.lease, agreed.maxHold = min(agreed.lease, t.lease), min(agreed.maxHold, t.maxHold)
 	}
 	if agreed.lease > agreed.maxHold {
 		return terms{}, fmt.Errorf("%w: msg_timeout is past nsqd's max-msg-timeout of %v", driver.ErrUnsupported, agreed.maxHold)
 	}
 	if len(c.lookupds) > 0 {
-		c.polling.Go(c.poll)
+		c.tasks.Go(c.poll)
 	}
 	return agreed, nil
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/wait"
 )
 
 // redialPause is how long a failed dial answers for the next, so that a busy publisher
@@ -49,7 +50,7 @@ func NewLink[C Socket](dial func(context.Context) (C, error)) *Link[C] {
 
 // Get returns the connection, after one dial if it is missing or broken.
 func (l *Link[C]) Get(ctx context.Context) (conn C, err error) {
-	current := l.current()
+	current := l.attempt()
 	if current == nil {
 		return conn, fmt.Errorf("%w: connection", driver.ErrClosed)
 	}
@@ -66,7 +67,17 @@ func (l *Link[C]) Get(ctx context.Context) (conn C, err error) {
 	}
 }
 
-func (l *Link[C]) current() *dialAttempt[C] {
+// Current returns the connection if Get would not have to dial.
+func (l *Link[C]) Current() (conn C, ok bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if last := l.last; last != nil && wait.Closed(last.done) && last.err == nil && !last.conn.Broken() {
+		return last.conn, true
+	}
+	return conn, false
+}
+
+func (l *Link[C]) attempt() *dialAttempt[C] {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.life.Err() != nil {

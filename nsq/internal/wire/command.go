@@ -42,7 +42,6 @@ type Request struct {
 	// The Publisher's.
 	result   Result
 	answered chan struct{}
-	deadline time.Time
 }
 
 // insert is a body that belongs before bytes[at].

@@ -227,13 +227,9 @@ func (c *Conn) AskMaxMsgSize(ctx context.Context, topic string) (int64, error) {
 
 // Write sends commands within the write timeout.
 func (c *Conn) Write(commands []byte) error {
-	_, err := c.writer().Write(commands)
-	return err
-}
-
-func (c *Conn) writer() net.Conn {
 	_ = c.socket.SetWriteDeadline(time.Now().Add(c.login.WriteTimeout)) // the write reports a closed socket
-	return c.stream
+	_, err := c.stream.Write(commands)
+	return err
 }
 
 // Close drops the socket. It skips TLS's farewell, which could block.

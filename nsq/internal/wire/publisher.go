@@ -19,9 +19,13 @@ const (
 	// up because of a command, and said which.
 	lastWords = 100 * time.Millisecond
 
-	// A pipeline of small requests fits the socket's buffer, so their writes need
-	// no interrupting.
+	// Small requests seldom fill the socket's buffer, so their writes are left for
+	// Close or the watchdog to interrupt.
 	smallRequest = 2 << 10
+
+	// pageTime is how long 4 KiB may take to reach nsqd. The network's buffers hide how
+	// far a command has got, so a long one is allowed for by its size.
+	pageTime = 64 * time.Millisecond
 )
 
 // Result splits a [Request]'s commands into four runs, any of them empty: those
@@ -46,8 +50,9 @@ type Publisher struct {
 	mu      sync.Mutex
 	waiting []*Request
 	err     error
+	due     time.Time // when the oldest unanswered command should have reached nsqd
 
-	// watchdog times the oldest request. A timer for each would slow a lone publish.
+	// watchdog times that command. A timer for each would slow a lone publish.
 	watchdog *time.Timer
 }
 
@@ -66,7 +71,7 @@ func NewPublisher(conn *Conn, lost func(error)) *Publisher {
 }
 
 // Do sends r, which has at least one command, and waits for its replies. If ctx
-// or the write timeout ends first, so does the connection.
+// ends first, or the write timeout passes with no reply to any, the connection ends.
 func (p *Publisher) Do(ctx context.Context, r *Request) Result {
 	if r.answered == nil {
 		r.answered = make(chan struct{}, 1)
@@ -101,8 +106,10 @@ func (p *Publisher) send(r *Request) (written int, queued bool, err error) {
 
 	p.mu.Lock()
 	if err = p.err; err == nil {
-		r.result, r.deadline = Result{}, time.Now().Add(p.conn.login.WriteTimeout)
-		p.waiting = append(p.waiting, r)
+		r.result, p.waiting = Result{}, append(p.waiting, r)
+		if len(p.waiting) == 1 {
+			p.startClockLocked()
+		}
 		if p.watchdog == nil {
 			p.watchdog = time.AfterFunc(p.conn.login.WriteTimeout, p.checkOldest)
 		}
@@ -111,10 +118,31 @@ func (p *Publisher) send(r *Request) (written int, queued bool, err error) {
 	if err != nil {
 		return 0, false, err
 	}
-	if written, err = r.writeTo(p.conn.writer()); err != nil {
+	_ = p.conn.socket.SetWriteDeadline(time.Time{}) // the watchdog bounds the write
+	if written, err = r.writeTo(p.conn.stream); err != nil {
 		p.condemn(err)
 	}
 	return written, true, err
+}
+
+// startClockLocked times the command that has just become the oldest.
+func (p *Publisher) startClockLocked() {
+	r := p.waiting[0]
+	size := r.ends[r.result.Confirmed]
+	if r.result.Confirmed > 0 {
+		size -= r.ends[r.result.Confirmed-1]
+	}
+	p.due = time.Now().Add(time.Duration(size>>12) * pageTime)
+}
+
+// Overdue returns how long nsqd has owed a reply.
+func (p *Publisher) Overdue() time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.waiting) == 0 {
+		return 0
+	}
+	return max(0, time.Since(p.due))
 }
 
 func (p *Publisher) checkOldest() {
@@ -122,8 +150,8 @@ func (p *Publisher) checkOldest() {
 	defer p.mu.Unlock()
 	if len(p.waiting) == 0 {
 		p.watchdog = nil
-	} else if left := time.Until(p.waiting[0].deadline); left > 0 {
-		p.watchdog.Reset(left)
+	} else if left := time.Until(p.due) + p.conn.login.WriteTimeout; left > 0 {
+		p.watchdog.Reset(min(left, p.conn.login.WriteTimeout))
 	} else {
 		p.err = cmp.Or(p.err, fmt.Errorf("no reply within %v", p.conn.login.WriteTimeout))
 		p.conn.Close()
@@ -139,9 +167,9 @@ func (p *Publisher) read() error {
 		case frame.Type == gonsq.FrameTypeError:
 			return Refusal(frame.Data)
 		case frame.IsHeartbeat():
-			// A write that is under way will do for an answer.
+			// A command that is under way will do for an answer.
 			if p.writing.TryLock() {
-				if !p.Broken() { // or the NOP could complete half a command
+				if p.isIdle() {
 					err = p.conn.Write(nop)
 				}
 				p.writing.Unlock()
@@ -155,6 +183,13 @@ func (p *Publisher) read() error {
 	}
 }
 
+// isIdle is false after a failed write too, when a NOP could complete half a command.
+func (p *Publisher) isIdle() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.waiting) == 0 && p.err == nil
+}
+
 func (p *Publisher) confirm() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -165,6 +200,9 @@ func (p *Publisher) confirm() bool {
 	if oldest.result.Confirmed++; oldest.result.Confirmed == len(oldest.ends) {
 		p.waiting = slices.Delete(p.waiting, 0, 1)
 		oldest.answered <- struct{}{}
+	}
+	if len(p.waiting) > 0 {
+		p.startClockLocked()
 	}
 	return true
 }
