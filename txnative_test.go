@@ -73,3 +73,40 @@ func TestHalfThatIsAskedAboutTwiceIsDeliveredOnce(t *testing.T) {
 		d.expect(time.Hour, "a#1@1m0s")
 	})
 }
+
+// halfHeard is mem, with the notices of one member partly out of reach.
+type halfHeard struct {
+	distant
+	notices driver.Inbox
+}
+
+func (h *halfHeard) Open(ctx context.Context, cfg driver.Config) (driver.Conn, error) {
+	_, err := h.distant.Open(ctx, cfg)
+	return h, err
+}
+
+func (h *halfHeard) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
+	if intake.Mode == driver.Private {
+		h.notices = inbox
+	}
+	return h.Conn.Receive(ctx, intake, inbox)
+}
+
+func TestMemberThatMayMissNoticesChecksLater(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		broker := &halfHeard{}
+		client, err := mq.OpenDriver(t.Context(), broker, r.url, mq.WithLogger(quiet))
+		r.ok(err)
+		defer func() { r.ok(client.Close()) }()
+		producer, err := client.TxProducer(t.Context(), "shop", func(_ context.Context, p *mq.Prepared) (mq.TxState, error) {
+			r.note(p.ID)
+			return mq.TxRollback, nil
+		}, mq.WithCheckAfter(5*time.Second))
+		r.ok(err)
+		broker.notices.Degraded(mq.ErrUnavailable)
+		_, err = producer.Prepare(t.Context(), "jobs", mq.Message{ID: "a"})
+		r.ok(err)
+		r.same(r.after(30 * time.Second))
+		r.same(r.after(time.Minute), "a")
+	})
+}

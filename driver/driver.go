@@ -100,10 +100,6 @@ type Capabilities struct {
 	// mq allows 200 ms at least.
 	StatsLag time.Duration
 
-	// Labels says that a message can be addressed to one [Private] receiver. Without
-	// that, each client gets the replies of all, and drops the others'.
-	Labels bool
-
 	// NoStats says that this [Inspector] is not set up to count, and will only
 	// return [ErrUnsupported] with the remedy.
 	NoStats bool
@@ -144,10 +140,6 @@ const (
 	// topic while it lives and disappears when it closes or dies. It is not a
 	// group: the address's Group is only a label. What a topic keeps for its first
 	// group stays kept, or else Receive fails with [ErrUnsupported] and the remedy.
-	//
-	// With [Capabilities.Labels], on a topic with [Traits.NoGroups], a receiver also gets
-	// what is addressed to its label, and no other does. With no such receiver, the
-	// message is dropped.
 	Private
 )
 

@@ -43,6 +43,14 @@ type EndReporter interface {
 	ReachedEnd(ctx context.Context) (bool, error)
 }
 
+// Addressee is a [Private] [Receiver] on a topic with [Traits.NoGroups]. Without it,
+// each client gets the replies of all, and drops the others'.
+type Addressee interface {
+	// Addressable reports whether a message addressed to its label, as the Group,
+	// reaches it and no other. Once it has gone, such a message is dropped.
+	Addressable() bool
+}
+
 // Rewinder is an [Ordered] [Receiver] whose broker has a [Capabilities.MaxHold].
 // Without it, mq gets new leases by closing the receiver, and another member may
 // take over in the middle of a retry's delay.

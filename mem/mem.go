@@ -59,7 +59,7 @@ type conn struct {
 }
 
 func (c *conn) Capabilities() driver.Capabilities {
-	return driver.Capabilities{Broker: "mem", Version: "1", MaxSize: maxSize, Local: true, Ordering: true, Labels: true, MaxHold: c.cfg.MessageTimeout}
+	return driver.Capabilities{Broker: "mem", Version: "1", MaxSize: maxSize, Local: true, Ordering: true, MaxHold: c.cfg.MessageTimeout}
 }
 
 func (c *conn) Ping(context.Context) error {

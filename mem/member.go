@@ -30,6 +30,8 @@ func (m *member) room() int {
 	return m.window - len(m.inFlight)
 }
 
+func (m *member) Addressable() bool { return true }
+
 func (m *member) Ack(receipts []driver.Receipt) {
 	m.conn.mu.Lock()
 	defer m.conn.mu.Unlock()

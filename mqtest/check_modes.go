@@ -83,13 +83,20 @@ func requestsGetTheirOwnReplies(t *trial) {
 	t.must(err, "Respond")
 
 	var replies atomic.Int64
+	var broadcast atomic.Bool
 	counting := tap.Hooks{Deliver: func(batch []driver.Delivery) []driver.Delivery {
 		replies.Add(int64(len(batch)))
 		return batch
 	}}
+	counting.Receive = func(ctx context.Context, conn driver.Conn, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
+		r, err := conn.Receive(ctx, intake, inbox)
+		addressee, ok := r.(driver.Addressee)
+		broadcast.Store(!ok || !addressee.Addressable())
+		return r, err
+	}
 	requesters := []*client{t.openTapped(counting), t.openTapped(counting)}
 	defer func() {
-		if n := replies.Load(); t.facts.Labels && n != 100 {
+		if n := replies.Load(); !broadcast.Load() && n != 100 {
 			t.Errorf("the requesters were sent %d replies to 100 requests", n)
 		}
 	}()

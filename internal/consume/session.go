@@ -27,6 +27,7 @@ type session struct {
 	deferrer       driver.Deferrer
 	reconnector    driver.Reconnector
 	rewinder       driver.Rewinder
+	addressable    bool
 	connected      bool
 	leases         list.List[lease]
 	withdrawals    map[driver.Source]chan struct{}

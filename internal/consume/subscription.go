@@ -108,8 +108,11 @@ func (s *Subscription) connect(ctx context.Context) error {
 		se.Fail(err)
 		return err
 	}
+	addressee, addressable := receiver.(driver.Addressee)
+	addressable = addressable && addressee.Addressable()
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	se.addressable = addressable
 	se.receiver, se.connected, se.earlierFailure = receiver, true, nil
 	if group, ok := receiver.(driver.GroupLeaser); ok {
 		caps := s.broker.Caps
@@ -166,6 +169,13 @@ func (s *Subscription) Receiver() driver.Receiver {
 	se.calls.Lock()
 	defer se.calls.Unlock()
 	return se.receiver
+}
+
+// Addressable is [driver.Addressee.Addressable].
+func (s *Subscription) Addressable() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.session.addressable
 }
 
 // Idle reports whether no message is running or waiting for a worker.

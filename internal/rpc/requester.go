@@ -52,9 +52,10 @@ func (r *Requester) Request(ctx context.Context, out *driver.Outgoing, published
 
 	err := driverkit.Retry(ctx, 0, func(ctx context.Context) error { return r.open(ctx, in) })
 	if err == nil {
-		out.Headers = stored.With(out.Headers, map[string]string{
-			stored.RequestID: id, stored.RequestFrom: in.label, stored.RequestDeadline: stored.FormatTime(deadline),
-		})
+		out.Headers = stored.With(out.Headers, map[string]string{stored.RequestID: id, stored.RequestDeadline: stored.FormatTime(deadline)})
+		if in.sub.Addressable() {
+			out.Headers[stored.RequestFrom] = in.label
+		}
 		err = r.Publisher.Publish(ctx, out)
 	}
 	if published(err); err != nil {

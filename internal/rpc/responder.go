@@ -103,7 +103,7 @@ func errorReply(err error) driver.Message {
 func (r *Responder) send(ctx context.Context, request *driver.Message, reply driver.Message) error {
 	reply.Headers = stored.With(reply.Headers, map[string]string{stored.RequestID: request.Headers[stored.RequestID]})
 	to := driver.Address{Topic: stored.Replies(r.Topic).Topic}
-	if from := request.Headers[stored.RequestFrom]; r.Publisher.Caps.Labels && driver.CheckName("label", from) == nil {
+	if from := request.Headers[stored.RequestFrom]; driver.CheckName("label", from) == nil {
 		to.Group = from
 	}
 	return r.Publisher.Copy(ctx, &driver.Outgoing{Message: reply, To: to})

@@ -1,6 +1,7 @@
 package txn
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"sync"
@@ -22,6 +23,8 @@ const (
 	// reminderEvery is how often it repeats such decisions. The others forget one
 	// that they have not heard for three times as long.
 	reminderEvery = 10 * time.Second
+	// longestDoubt covers a name server that lists half a cluster after its restart.
+	longestDoubt = 35 * time.Second
 )
 
 // decisionSet knows which transactions of a producer group have been decided while their
@@ -32,15 +35,16 @@ type decisionSet struct {
 	producer *Producer
 	notifier
 
-	mu         sync.Mutex
-	byKey      map[string]decision
-	own        int // decisions that this member answers for
-	duplicates map[string]duplicate
-	watchers   map[string]chan struct{}
-	next       notice               // what the next notice will say
-	heardAt    map[string]time.Time // by member
-	joinedAt   time.Time
-	informedAt time.Time
+	mu                        sync.Mutex
+	byKey                     map[string]decision
+	own                       int // decisions that this member answers for
+	duplicates                map[string]duplicate
+	watchers                  map[string]chan struct{}
+	next                      notice               // what the next notice will say
+	heardAt                   map[string]time.Time // by member
+	joinedAt                  time.Time
+	informedAt                time.Time
+	degradedSince, doubtUntil time.Time // when notices went out of reach, and until when that matters
 }
 
 type decision struct {
@@ -82,13 +86,23 @@ func (ds *decisionSet) isBacklog(half *driver.Message) bool {
 	return true
 }
 
+// untilInformed is how long this member must still wait before it trusts that it has
+// heard of every decision. While notices may be passing it by, that lasts until the next
+// reminders, but a broker that stays away does not stop the checks for good.
 func (ds *decisionSet) untilInformed() time.Duration {
+	state := ds.inbox.State()
 	ds.mu.Lock()
 	defer ds.mu.Unlock()
+	now := time.Now()
+	if state != consume.Degraded {
+		ds.degradedSince = time.Time{}
+	} else if ds.degradedSince = cmp.Or(ds.degradedSince, now); now.Sub(ds.degradedSince) < longestDoubt {
+		ds.doubtUntil = now.Add(reminderEvery + joinGrace)
+	}
 	if ds.informedAt.IsZero() {
 		return joinGrace
 	}
-	return time.Until(ds.informedAt)
+	return max(ds.informedAt.Sub(now), ds.doubtUntil.Sub(now))
 }
 
 // decide records a decision that this member has carried out.

@@ -69,6 +69,11 @@ func (r receiver) Connected() bool {
 	return !ok || reconnector.Connected()
 }
 
+func (r receiver) Addressable() bool {
+	addressee, ok := r.Receiver.(driver.Addressee)
+	return ok && addressee.Addressable()
+}
+
 func (r receiver) Lease() time.Duration {
 	if group, ok := r.Receiver.(driver.GroupLeaser); ok {
 		return group.Lease()
