@@ -266,7 +266,9 @@ func TestABusyMemberLeavesItsOtherSourcesToAnIdleOne(t *testing.T) {
 	must(t, err)
 	publish(t, open(t, a.URL), "t", "long")
 	started.expect(t, "long")
-	eventually(t, "only the source of that message has RDY 1", func() bool { return busy.count("RDY 1\n")-busy.count("RDY 0\n") == 1 })
+	eventually(t, "only the source of that message has RDY 1", func() bool {
+		return busy.count("RDY 1\n")-busy.count("RDY 1\nPUB clock")-busy.count("RDY 0\n") == 1
+	})
 
 	publish(t, open(t, b.URL), "t", "other node")
 	retry := outgoing("t", 0)

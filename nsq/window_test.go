@@ -28,6 +28,7 @@ func TestSourcesWithMessagesShareExactlyTheWindow(t *testing.T) {
 			if held := full[0].held + full[1].held + full[2].held; held != size || empty.limit != 1 {
 				t.Fatalf("window %d, round %d: %d held, and room for %d from the empty source", size, round, held, empty.limit)
 			}
+			w.divide(now)
 			now = now.Add(probeTime)
 			if again := w.divide(now); again || empty.limit != 0 {
 				t.Fatalf("window %d has stayed full: again is %v, and the empty source may take %d", size, again, empty.limit)
