@@ -12,6 +12,7 @@ LINTER := .bin/golangci-lint
 .PHONY: bench bench-report test test-slow test-packages lint soak fuzz
 
 test:
+	@scripts/requirements
 	MQ_TEST_REQUIRE=1 scripts/brokers run $(SERVERS) -- $(MAKE) --no-print-directory test-packages
 
 # The tests that wait out the brokers' stock timing.

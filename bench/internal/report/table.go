@@ -98,7 +98,8 @@ func (row Row) Print(w io.Writer, r Result, took time.Duration) error {
 	return errors.Join(err, table.Flush())
 }
 
-// Publish writes the tables between a page's markers, and the chart beside it.
+// Publish writes the tables between a page's markers, and beside it the chart and
+// the page of every figure.
 // Rows with no result are left out.
 func Publish(page string, rows []Row, results Results) error {
 	text, err := os.ReadFile(page)
@@ -119,13 +120,16 @@ func Publish(page string, rows []Row, results Results) error {
 	if err != nil {
 		return err
 	}
-	body := fmt.Sprintf("\n![Throughput of mq and its peers in the headline rows](%s)\n", filepath.Base(chartFile)) + markdown(rows, results)
+	summary, figures := markdown(rows, results)
+	body := fmt.Sprintf("\n![Throughput of mq and its peers in the headline rows](%s)\n", filepath.Base(chartFile)) + summary
+	intro := fmt.Sprintf("# Every figure\n\nAll that `make bench` measured. [Performance](%s) has the summary and the method.\n", filepath.Base(page))
 	return errors.Join(
+		os.WriteFile(filepath.Join(filepath.Dir(page), "figures.md"), []byte(intro+figures), 0o644),
 		os.WriteFile(chartFile, svg, 0o644),
 		os.WriteFile(page, []byte(before+beginMarker+body+"\n"+endMarker+after), 0o644))
 }
 
-func markdown(rows []Row, results Results) string {
+func markdown(rows []Row, results Results) (summary, figures string) {
 	var headline, other, details, setups [][]string
 	for _, row := range rows {
 		r := results[row.Name]
@@ -147,10 +151,9 @@ func markdown(rows []Row, results Results) string {
 		}
 	}
 	summaryHeader := []string{"Work", "mq", "Best peer", "Ratio", "Target: reached"}
-	return section("Headline", summaryHeader, headline) +
-		section("Other work", summaryHeader, other) +
-		section("Every figure", append([]string{"Row"}, detailHeader...), details) +
+	summary = section("Headline", summaryHeader, headline) + section("Other work", summaryHeader, other) +
 		section("Hardware", []string{"Broker", "Machine", "Measured"}, setups)
+	return summary, section("By row and contender", append([]string{"Row"}, detailHeader...), details)
 }
 
 func section(title string, header []string, rows [][]string) string {
