@@ -151,7 +151,9 @@ func (s *Subscription) startLocked(l *lease, msg *driver.Message) *Attempt {
 		s.tokens--
 	}
 	s.attempts.Push(&a.node, a)
-	s.started++
+	if s.started++; s.fitting < 2*s.slotsLocked() {
+		wait.Notify(s.wake) // it has made room for another to wait
+	}
 	if s.Timeout > 0 {
 		a.deadline = time.Now().Add(s.Timeout)
 		a.timer = time.AfterFunc(s.Timeout, a.timeOut)

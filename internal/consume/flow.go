@@ -36,6 +36,7 @@ type flow struct {
 
 	aside, peakAside, headroom int
 	bodiless                   int // of those aside
+	overflowWindow             int // what was held when memory last overflowed
 	waitingBytes               int
 	fitting                    int // how many waiting messages fit in memory; 0 before the first
 
@@ -84,7 +85,18 @@ func (s *Subscription) windowLocked() int {
 	} else if s.fitting < 2*s.slotsLocked() {
 		fitting += s.started
 	}
-	return WithinWindow(s.broker.Caps, min(window+s.headroom, fitting))
+	if s.clock < s.overflowUntil { // or what has just gone back would come straight again
+		fitting = min(fitting, s.overflowWindow)
+	}
+	return WithinWindow(s.broker.Caps, min(window+s.headroomLocked(window), fitting))
+}
+
+// headroomLocked keeps three quarters of their window for the handlers, at least.
+func (s *Subscription) headroomLocked(window int) int {
+	if s.aside > s.headroom+window/4 {
+		s.headroom = 2 * s.aside
+	}
+	return s.headroom
 }
 
 // advanceClockLocked is due before the number of attempts changes.
@@ -141,7 +153,8 @@ func (s *Subscription) reviewLocked() {
 // scheduleReviewLocked sees to a review even if no handler ends. An idle subscription has no timer.
 func (s *Subscription) scheduleReviewLocked() {
 	needed := s.prefetch.size > 0 || s.headroom > s.aside && s.ready.Len() > 0 || s.headroom > 8*s.aside ||
-		s.clock < s.shedUntil || s.Limiter != nil && s.session.leases.Len() > 0
+		s.arrivedSince > 0 && s.session.leases.Len() >= s.fitting ||
+		s.clock < max(s.shedUntil, s.overflowUntil) || s.Limiter != nil && s.session.leases.Len() > 0
 	if !needed || s.reviewTimer != nil || s.stopping {
 		return
 	}
@@ -149,6 +162,9 @@ func (s *Subscription) scheduleReviewLocked() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.reviewTimer = nil
+		if s.clock < s.overflowUntil {
+			wait.Notify(s.wake) // the clock alone may widen the window
+		}
 		if s.advanceClockLocked(); s.clock-s.reviewed >= reviewEvery {
 			s.reviewLocked()
 		}
@@ -183,12 +199,13 @@ func (s *Subscription) fitSizesLocked() {
 func (s *Subscription) overflowsLocked(l *lease) bool {
 	size := l.Size() + leaseBytes
 	s.arrivedSince, s.bytesSince = s.arrivedSince+1, s.bytesSince+size
-	startsNow := s.BatchSize == 0 && s.attempts.Len()+s.ready.Len() < s.slotsLocked() && !s.keyIsFullLocked(l.Key) && l.DueAt.IsZero()
+	startsNow := s.BatchSize == 0 && s.attempts.Len()+s.ready.Len() < s.slotsLocked() && !s.keyIsFullLocked(l.Key) && !l.DueAt.After(l.received)
 	if startsNow {
 		return false
 	}
 	if s.waitingBytes > 0 && s.waitingBytes+size > maxWaitingBytes {
 		s.fitting, s.overflowUntil = powerOfTwo(max(min(plannedBytes/size, s.fitting/2), 1)), s.clock+settleTime
+		s.overflowWindow = max(s.session.leases.Len()-1, 1)
 		return true
 	}
 	s.countBytesLocked(l, size)
@@ -220,10 +237,7 @@ func (s *Subscription) setAsideLocked(l *lease, aside bool) {
 		s.bodiless += step
 	}
 	s.peakAside = max(s.peakAside, s.aside)
-	if s.aside > s.headroom+s.handlersWindowLocked()/4 {
-		s.headroom = 2 * s.aside
-	}
-	if aside || s.headroom > 0 {
+	if s.headroomLocked(s.handlersWindowLocked()) > 0 {
 		wait.Notify(s.wake)
 		s.scheduleReviewLocked()
 	}

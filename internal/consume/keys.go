@@ -8,9 +8,10 @@ import (
 // keyQueue bounds how many messages of one key are under way, and lines up the rest.
 // In an ordered group the bound is one, and a message keeps its place through retries.
 type keyQueue struct {
-	key     string
-	waiting list.List[lease]
-	placed  int // messages that have a place
+	key      string
+	waiting  list.List[lease]
+	placed   int // messages that have a place
+	isolated int // of those, suspects
 	// lingering attempts have lost or answered their message, and keep its place until they return.
 	lingering int
 }

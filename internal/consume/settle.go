@@ -10,6 +10,9 @@ import (
 	"github.com/mq/mq/internal/stored"
 )
 
+// slowCopy is when a message whose copy is not confirmed yet leaves the handlers' window.
+const slowCopy = 200 * time.Millisecond
+
 // decide turns an answer into what will happen. It calls the user's retry delay,
 // so the mutex is not held.
 func (s *Subscription) decide(r Outcome, attempts int) Outcome {
@@ -105,6 +108,7 @@ func (s *Subscription) waitHereLocked(l *lease, until time.Time) {
 	case l.session.deferrer != nil && !s.retriesInPlace():
 		s.deferToLocked(l, until)
 	default:
+		s.setAsideLocked(l, false)
 		l.dropBody()
 		s.holdUntilLocked(l, until, true, func() { s.handBackLocked(l) })
 	}
@@ -138,7 +142,16 @@ func (s *Subscription) replaceLocked(l *lease, out *driver.Outgoing) {
 		s.setAsideLocked(l, false)
 	}
 	to := out.To
+	slow := time.AfterFunc(slowCopy, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if l.copy != nil && s.canHoldAsideLocked() {
+			s.countBytesLocked(l, l.Size()+leaseBytes)
+			s.setAsideLocked(l, true)
+		}
+	})
 	l.copy = s.broker.Copier.Forward(out, func(err error) {
+		slow.Stop()
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if l.copy == nil {

@@ -3,6 +3,7 @@ package consume
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -44,12 +45,15 @@ type quarantine struct {
 	turn            *lease      // the one that may start
 	quarantineTimer *time.Timer // set while nothing else starts
 	culpritFound    bool
+	turnKey         *keyQueue // keeps the turn for its next suspects, who could not compete
 }
 
 // awaitTurnLocked holds a suspect that could otherwise start.
 func (s *Subscription) awaitTurnLocked(l *lease) {
 	if !l.isolated {
-		l.isolated = true
+		if l.isolated = true; l.keyQueue != nil {
+			l.keyQueue.isolated++
+		}
 		s.broker.suspects.waiting.Add(1)
 		if s.suspects++; s.suspects == 1 {
 			s.quarantineTimer = time.AfterFunc(longestQuarantine, func() {
@@ -67,13 +71,20 @@ func (s *Subscription) takeTurnLocked(l *lease) {
 	all := &s.broker.suspects
 	workerFree := s.started < s.startLimitLocked() && (s.idle > 0 || s.workers < s.Concurrency)
 	switch enough := max(redeliveriesToReject, redeliveriesToSuspect+crashesPerSuspect*int(all.waiting.Load())); {
-	case l.Redeliveries >= enough && !s.culpritFound:
-		// Those behind an ordered message share its count, and have had no turn.
-		s.culpritFound = s.Mode == driver.Ordered
+	case s.turnKey != nil && s.turnKey != l.keyQueue && s.turnKey.isolated > 0:
+		s.awaitTurnLocked(l)
+	case l.Redeliveries >= enough && !s.culpritFound && (s.turnKey == nil || s.turnKey != l.keyQueue):
+		// Those behind it share its count, and have had no turn. A copy starts theirs
+		// again, and in an ordered group the driver does so for the next process.
+		if s.culpritFound = s.Mode == driver.Ordered; !s.culpritFound && l.keyQueue != nil {
+			for _, behind := range slices.Collect(l.keyQueue.waiting.All()) {
+				s.handBackLocked(behind)
+			}
+		}
 		s.clearSuspectLocked(l)
 		s.rejectUnrunLocked(l)
 	case workerFree && all.running.CompareAndSwap(false, true):
-		l.hasTurn, s.turn = true, l
+		l.hasTurn, s.turn, s.turnKey = true, l, l.keyQueue
 	default:
 		s.awaitTurnLocked(l)
 	}
@@ -90,7 +101,9 @@ func (s *Subscription) clearSuspectLocked(l *lease) {
 		time.AfterFunc(turnGap, func() { all.running.Store(false) })
 	}
 	l.suspect, l.isolated, l.hasTurn = false, false, false
-	all.waiting.Add(-1)
+	if all.waiting.Add(-1); l.keyQueue != nil {
+		l.keyQueue.isolated--
+	}
 	if s.suspects--; s.suspects == 0 {
 		wait.StopTimer(&s.quarantineTimer)
 		s.wakeWorkerLocked()
