@@ -38,6 +38,21 @@ func TestOutboxFormat(t *testing.T) {
 	})
 }
 
+func TestExpiryFormat(t *testing.T) {
+	on(t, sqlite, func(r *rig) {
+		msg := mq.Message{ID: "id", Headers: map[string]string{"a": "b"}, Body: []byte("x"), ExpiresAt: time.Date(2100, 1, 2, 3, 4, 5, 6, time.UTC)}
+		r.enqueue("orders", msg)
+		r.wantCount(`mq_outbox WHERE CAST(headers AS TEXT) = '{"a":"b","mq-expires":"2100-01-02T03:04:05.000000006Z"}'`, 1)
+
+		p := &recorder{}
+		r.relay(r.store, p)
+		r.awaitOutbox(0)
+		if got := p.messages(); !reflect.DeepEqual(got, []mq.Message{msg}) {
+			r.Errorf("published %+v", got)
+		}
+	})
+}
+
 func TestHoldFormat(t *testing.T) {
 	on(t, sqlite, func(r *rig) {
 		r.enqueue("orders", mq.Message{Key: "key"}, mq.Message{})

@@ -12,6 +12,7 @@ import (
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/internal/origin"
+	"github.com/mq/mq/internal/stored"
 )
 
 // One insert stays within every database's limits on parameters and packets.
@@ -99,6 +100,9 @@ func (s *Store) insert(ctx context.Context, tx Execer, rows []row, now time.Time
 	size := 0
 	for _, r := range rows[:min(len(rows), maxInsertRows)] {
 		msg, headers := r.msg, []byte{}
+		if !msg.ExpiresAt.IsZero() {
+			msg.Headers = stored.With(msg.Headers, map[string]string{stored.Expires: stored.FormatTime(msg.ExpiresAt)})
+		}
 		if len(msg.Headers) > 0 {
 			if headers, err = json.Marshal(msg.Headers); err != nil {
 				return 0, err
@@ -180,6 +184,10 @@ func (s *Store) load(ctx context.Context, seqs []int64) (map[int64]*row, error) 
 			if err := json.Unmarshal(headers, &r.msg.Headers); err != nil {
 				r.broken = fmt.Errorf("%w: the stored headers: %w", mq.ErrInvalid, err)
 			}
+		}
+		if text, expires := r.msg.Headers[stored.Expires]; expires {
+			r.msg.ExpiresAt = stored.ParseTime(text)
+			delete(r.msg.Headers, stored.Expires)
 		}
 		loaded[r.seq] = &r
 		return nil
