@@ -37,6 +37,7 @@ type Client struct {
 	handlers, services running.Set
 	closing            atomic.Bool
 	closed             chan struct{}
+	onClosed           []func()
 }
 
 // Open connects to the broker that url names: mem://NAME, nsq://, amqp://,
@@ -81,8 +82,12 @@ func OpenDriver(ctx context.Context, d driver.Driver, url string, opts ...Option
 	c.publisher = publish.Start(publish.Config{Conn: conn, Caps: c.caps, Limit: s.publishLimit, Log: s.Logger.With("to", s.place()), Reconnected: s.reconnected})
 	c.broker = &consume.Broker{Conn: conn, Caps: c.caps, Copier: c.publisher, Log: s.Logger, Reconnect: s.Reconnect}
 	c.requester = &rpc.Requester{Publisher: c.publisher, Subscribe: c.subscribeIn(&c.services)}
+	c.onClosed = s.opened(c)
 	return c, nil
 }
+
+// Address is the scheme and the hosts of the client's URL, as in "nsq://a:4150,b:4150".
+func (c *Client) Address() string { return c.settings.place() }
 
 // String names the broker, without credentials.
 func (c *Client) String() string { return "mq.Client(" + c.settings.place() + ")" }
@@ -163,6 +168,9 @@ func (c *Client) Shutdown(ctx context.Context) error {
 		return wait.For(ctx, c.closed)
 	}
 	defer close(c.closed)
+	for _, closed := range c.onClosed {
+		defer closed()
+	}
 	return errors.Join(c.handlers.Shutdown(ctx), c.services.Shutdown(ctx), c.publisher.Shutdown(ctx))
 }
 

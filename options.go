@@ -159,6 +159,12 @@ type PublishMiddleware func(ctx context.Context, topic string, msg *Message) (do
 
 // Hooks observe a client. Each may be nil, is called concurrently, and must be quick.
 type Hooks struct {
+	// Opened is called before Open returns c, and closed, unless nil, when c has shut down.
+	Opened func(c *Client) (closed func())
+
+	// Subscribed is called when a subscription has started.
+	Subscribed func(topic, group string)
+
 	// Responded is called once for each delivery that was answered, with what
 	// the answer came to: the real delay, and [ActionReject] after the last
 	// attempt. Of d, only Topic, Group and Attempts are set.
@@ -196,6 +202,27 @@ func WithHooks(hooks Hooks) Option {
 	return func(s *settings) error {
 		s.hooks = append(s.hooks, hooks)
 		return nil
+	}
+}
+
+// opened returns what is to be called when c has shut down.
+func (s *settings) opened(c *Client) (onClosed []func()) {
+	for _, h := range s.hooks {
+		if h.Opened == nil {
+			continue
+		}
+		if closed := h.Opened(c); closed != nil {
+			onClosed = append(onClosed, closed)
+		}
+	}
+	return onClosed
+}
+
+func (s *settings) subscribed(topic, group string) {
+	for _, h := range s.hooks {
+		if h.Subscribed != nil {
+			h.Subscribed(topic, group)
+		}
 	}
 }
 

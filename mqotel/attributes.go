@@ -3,6 +3,10 @@ package mqotel
 import (
 	"context"
 	"errors"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
 	"sync"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -20,11 +24,13 @@ const (
 	other = "_OTHER"
 
 	attemptKey = attribute.Key("mq.attempt")
+	stateKey   = attribute.Key("mq.state")
+	outboxKey  = attribute.Key("mq.outbox.name")
 )
 
 // destinations makes the attributes of each topic and group once.
 type destinations struct {
-	system attribute.KeyValue
+	broker []attribute.KeyValue
 
 	mu    sync.RWMutex
 	known map[driver.Address]*destination
@@ -37,12 +43,25 @@ type destination struct {
 	series metric.MeasurementOption // of the labels
 }
 
-func newDestinations(scheme string) *destinations {
-	system := semconv.MessagingSystemNameKey.String(scheme)
+func newDestinations(client *mq.Client) *destinations {
+	return &destinations{broker: brokerOf(client), known: map[driver.Address]*destination{}}
+}
+
+// brokerOf names a cluster by the first host of its URL.
+func brokerOf(client *mq.Client) []attribute.KeyValue {
+	scheme, hosts, _ := strings.Cut(client.Address(), "://")
+	broker := []attribute.KeyValue{semconv.MessagingSystemNameKey.String(scheme)}
 	if scheme == "amqp" || scheme == "amqps" {
-		system = semconv.MessagingSystemNameRabbitMQ
+		broker[0] = semconv.MessagingSystemNameRabbitMQ
 	}
-	return &destinations{system: system, known: map[driver.Address]*destination{}}
+	var server url.URL
+	if server.Host, _, _ = strings.Cut(hosts, ","); server.Host != "" {
+		broker = append(broker, semconv.ServerAddress(printable(server.Hostname())))
+	}
+	if port, err := strconv.Atoi(server.Port()); err == nil {
+		broker = append(broker, semconv.ServerPort(port))
+	}
+	return slices.Clip(broker) // so that each append copies
 }
 
 // of takes no group for a publish.
@@ -75,12 +94,10 @@ func (ds *destinations) of(topic, group string) *destination {
 func (ds *destinations) attributes(topic, group string) []attribute.KeyValue {
 	name := semconv.MessagingDestinationName(topic)
 	if group == "" {
-		return []attribute.KeyValue{ds.system, name, semconv.MessagingOperationName("send"), semconv.MessagingOperationTypeSend}
+		return append(ds.broker, name, semconv.MessagingOperationName("send"), semconv.MessagingOperationTypeSend)
 	}
-	return []attribute.KeyValue{
-		ds.system, name, semconv.MessagingOperationName("process"), semconv.MessagingOperationTypeProcess,
-		semconv.MessagingConsumerGroupName(group),
-	}
+	return append(ds.broker, name, semconv.MessagingOperationName("process"), semconv.MessagingOperationTypeProcess,
+		semconv.MessagingConsumerGroupName(group))
 }
 
 func (d *destination) outcome(err error) metric.MeasurementOption {

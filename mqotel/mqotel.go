@@ -6,6 +6,9 @@
 // The trace context travels in a message's headers, so a trace survives whatever
 // the message does: a delay, a retry, a dead letter and its redrive, a transaction,
 // and with [Outbox] a wait in a database.
+//
+// [ObserveGroups] and [ObserveOutbox] report what waits, and alerts.yml has rules
+// for Prometheus.
 package mqotel
 
 import (
@@ -22,7 +25,7 @@ import (
 
 const scope = "github.com/mq/mq/mqotel"
 
-// Option configures [Instrument] or [Outbox].
+// Option configures [Instrument], [Outbox], [ObserveGroups] or [ObserveOutbox].
 type Option func(*settings)
 
 type settings struct {
@@ -63,20 +66,25 @@ func (s settings) tracer() tracer {
 	return tracer{s.traces.Tracer(scope, trace.WithSchemaURL(semconv.SchemaURL)), s.propagator}
 }
 
+func (s settings) meter() metric.Meter {
+	return s.meters.Meter(scope, metric.WithSchemaURL(semconv.SchemaURL))
+}
+
 // Instrument returns the option that traces and measures a client. Give it before
 // other middleware, so that their time and their errors are in its spans.
 func Instrument(opts ...Option) mq.Option {
 	s := newSettings(opts)
-	return mq.WithOptionsFor(func(scheme string) mq.Option {
-		metrics, err := newMetrics(s.meters.Meter(scope, metric.WithSchemaURL(semconv.SchemaURL)))
-		if err != nil {
-			otel.Handle(err)
-		}
-		o := &observer{tracer: s.tracer(), metrics: metrics, destinations: newDestinations(scheme)}
+	return mq.WithOptionsFor(func(string) mq.Option {
+		metrics, err := newMetrics(s.meter())
+		handle(err)
+		o := &observer{tracer: s.tracer(), meter: s.meter(), metrics: metrics}
 		return mq.WithOptions(
 			mq.WithPublishMiddleware(o.send),
 			mq.WithMiddleware(o.process),
-			mq.WithHooks(mq.Hooks{Responded: o.responded, Reconnected: o.reconnected, Degraded: o.degraded}),
+			mq.WithHooks(mq.Hooks{
+				Opened: o.opened, Subscribed: o.subscribed, Responded: o.responded,
+				Expired: o.expired, Reconnected: o.reconnected, Degraded: o.degraded,
+			}),
 		)
 	})
 }

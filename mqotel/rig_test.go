@@ -121,6 +121,14 @@ func (r *rig) points(name string) (points []point) {
 				for _, p := range data.DataPoints {
 					points = append(points, point{p.Attributes, float64(p.Value), 0})
 				}
+			case metricdata.Gauge[int64]:
+				for _, p := range data.DataPoints {
+					points = append(points, point{p.Attributes, float64(p.Value), 0})
+				}
+			case metricdata.Gauge[float64]:
+				for _, p := range data.DataPoints {
+					points = append(points, point{p.Attributes, p.Value, 0})
+				}
 			case metricdata.Histogram[float64]:
 				for _, p := range data.DataPoints {
 					points = append(points, point{p.Attributes, float64(p.Count), p.Sum})
