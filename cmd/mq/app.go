@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"runtime/debug"
@@ -80,7 +81,8 @@ so a URL with a password belongs in MQ_URL.
 ` + exitCodeHelp,
 		Example: `  export MQ_URL=nsq://localhost:4150    # or amqp://…, rocketmq://…
   mq pub orders '{"order": 42}'
-  mq sub orders billing --count 1`,
+  mq sub orders billing --create --count 1
+  mq stats --watch`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
@@ -91,8 +93,8 @@ so a URL with a password belongs in MQ_URL.
 	root.PersistentFlags().StringVar(&a.url, "url", "", "the broker's `URL` (default $MQ_URL)")
 	root.PersistentFlags().BoolVar(&a.json, "json", false, "print one JSON object a line")
 	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
-	root.AddCommand(a.pubCommand(), a.subCommand(), a.pingCommand(), a.statsCommand(),
-		a.dlqCommand(), a.moveCommand(), a.benchCommand(), a.provisionCommand())
+	root.AddCommand(a.pubCommand(), a.subCommand(), a.pingCommand(), a.topicsCommand(), a.statsCommand(), a.peekCommand(),
+		a.dlqCommand(), a.purgeCommand(), a.deleteCommand(), a.moveCommand(), a.exporterCommand(), a.benchCommand(), a.provisionCommand())
 	return root
 }
 
@@ -100,8 +102,8 @@ so a URL with a password belongs in MQ_URL.
 func (a *app) action(body func(ctx context.Context, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		a.parsed = true
-		// An unset variable in a script must not send it to the environment's broker.
-		for _, name := range []string{"url", "to"} {
+		// An unset variable in a script must not send it to the environment's broker, or widen a choice.
+		for _, name := range []string{"url", "to", "to-group", "error", "listen"} {
 			if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed && flag.Value.String() == "" {
 				return usageError("--%s is empty", name)
 			}
@@ -109,6 +111,24 @@ func (a *app) action(body func(ctx context.Context, args []string) error) func(*
 		a.url = cmp.Or(a.url, a.getenv("MQ_URL"))
 		return body(cmd.Context(), args)
 	}
+}
+
+// parentCommand only holds others.
+func parentCommand(name, short string, children ...*cobra.Command) *cobra.Command {
+	var names []string
+	for _, child := range children {
+		names = append(names, child.Name())
+	}
+	cmd := &cobra.Command{
+		Use:   name + " COMMAND",
+		Short: short,
+		Args:  cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			return fmt.Errorf("%s needs a command: %s", name, strings.Join(names, ", "))
+		},
+	}
+	cmd.AddCommand(children...)
+	return cmd
 }
 
 // connected calls use with a client for the broker of --url.

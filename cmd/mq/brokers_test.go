@@ -129,7 +129,7 @@ func provisionPubAndSub(t *testing.T, s *shell) {
 
 	reader, writer := newPipe(t)
 	must(t, reader.Close())
-	s.spawn(writer, "sub", s.topic, "g").exitsSilently(exitBrokenPipe)
+	s.spawn(writer, "sub", s.topic, "g", "--create").exitsSilently(exitBrokenPipe)
 	firstAttempts(t, seen, s.take(93))
 }
 
@@ -169,7 +169,7 @@ func interruptLosesNothing(t *testing.T, s *shell) {
 		msgs[i].Body = fmt.Appendf(nil, "%2000d", i)
 	}
 	reader, writer := newPipe(t)
-	sub := s.group(msgs...).spawn(writer, "sub", s.topic, "g", "--json")
+	sub := s.group(msgs...).spawn(writer, "sub", s.topic, "g", "--create", "--json")
 	output := bufio.NewReader(reader)
 	_, err := output.Peek(1)
 	must(t, err)
@@ -189,7 +189,7 @@ func interruptLosesNothing(t *testing.T, s *shell) {
 }
 
 func listAndRedrive(t *testing.T, s *shell) {
-	s.group(numbered(2)...).bury(2, "no stock")
+	s.group(numbered(2)...).deadLetter(2, "no stock")
 	s.run("dlq", "list", s.topic, "g").exits(exitOK, "m0", "m1", "no stock")
 	s.run("dlq", "redrive", s.topic, "g", "--id", "m1").exits(exitOK, "Redrove 1 ")
 	equal(t, "redriven", s.take(1)[0].ID, "m1")
@@ -226,7 +226,7 @@ func TestALaterInterruptEndsAtOnce(t *testing.T) {
 	// Nobody reads the rest of this body, so the first interrupt cannot finish.
 	s := newShell(t, testbroker.URL(t, testbroker.NSQ)).group(mq.Message{Body: []byte(strings.Repeat("x", 512<<10))})
 	reader, writer := newPipe(t)
-	sub := s.spawn(writer, "sub", s.topic, "g")
+	sub := s.spawn(writer, "sub", s.topic, "g", "--create")
 	_, err := reader.Read(make([]byte, 1))
 	must(t, err)
 	go func() {

@@ -22,11 +22,22 @@ type console struct {
 
 const eraseLine = "\r\x1b[K"
 
-func (c *console) Write(p []byte) (int, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.show("")
-	return c.out.Write(p)
+func (c *console) Write(p []byte) (int, error) { return c.sharedWith(c.out).Write(p) }
+
+// sharedWith returns out, which is the same terminal, with the progress line erased
+// before each write.
+func (c *console) sharedWith(out io.Writer) io.Writer { return sharedWriter{c, out} }
+
+type sharedWriter struct {
+	console *console
+	out     io.Writer
+}
+
+func (w sharedWriter) Write(p []byte) (int, error) {
+	w.console.mu.Lock()
+	defer w.console.mu.Unlock()
+	w.console.show("")
+	return w.out.Write(p)
 }
 
 // say writes a note for people, which may quote a broker or a message.

@@ -20,6 +20,7 @@ const (
 	exitUnconfirmed = 7
 	exitNotFound    = 8
 	exitLeft        = 9
+	exitStopped     = 10
 	exitInterrupted = 130
 	exitBrokenPipe  = 141
 )
@@ -33,8 +34,9 @@ const exitCodeHelp = `Exit codes:
     5  this broker cannot do what was asked
     6  a message was refused: too large, malformed or rejected
     7  a message may or may not have been stored
-    8  a dead letter that was asked for by ID was not found
+    8  a topic, a group or a dead letter does not exist
     9  a move ended with messages still in the source
+   10  nothing was changed: it was not confirmed, or the group has members
   130  interrupted before the work was done
   141  standard output was closed`
 
@@ -78,6 +80,8 @@ func exitCode(err error) int {
 		return exitDenied
 	case errors.Is(err, mq.ErrTooLarge), errors.Is(err, mq.ErrRejected):
 		return exitRefused
+	case errors.Is(err, mq.ErrNotFound):
+		return exitNotFound
 	case errors.Is(err, mq.ErrInvalid):
 		return exitUsage
 	case errors.Is(err, mq.ErrUnsupported):

@@ -106,28 +106,30 @@ func (s *shell) group(msgs ...mq.Message) *shell {
 // take consumes n messages of the group "g".
 func (s *shell) take(n int, flags ...string) []messageJSON {
 	s.t.Helper()
-	got := decode[messageJSON](s.run(append([]string{"sub", s.topic, "g", "--json", "-n", fmt.Sprint(n)}, flags...)...).exits(exitOK))
+	got := decode[messageJSON](s.run(append([]string{"sub", s.topic, "g", "--create", "--json", "-n", fmt.Sprint(n)}, flags...)...).exits(exitOK))
 	equal(s.t, "messages", len(got), n)
 	return got
 }
 
-// bury dead-letters the next n messages of the group "g".
-func (s *shell) bury(n int, reason string) {
+// deadLetter dead-letters the next n messages of the group "g".
+func (s *shell) deadLetter(n int, reason string) {
 	s.t.Helper()
-	var buried transcript
+	var rejected transcript
 	sub, err := s.client.Subscribe(s.t.Context(), s.topic, "g", mq.HandlerFunc(func(context.Context, *mq.Delivery) error {
-		_, _ = io.WriteString(&buried, ".")
+		_, _ = io.WriteString(&rejected, ".")
 		return mq.Permanent(errors.New(reason))
 	}))
 	must(s.t, err)
-	eventually(s.t, "dead letters", func() bool { return len(buried.String()) >= n })
+	eventually(s.t, "dead letters", func() bool { return len(rejected.String()) >= n })
 	must(s.t, sub.Shutdown(s.t.Context()))
 }
 
+// stats leaves out the age.
 func (s *shell) stats() mq.GroupStats {
 	s.t.Helper()
 	stats, err := s.client.Stats(s.t.Context(), s.topic, "g")
 	must(s.t, err)
+	stats[0].OldestAge = 0
 	return stats[0]
 }
 

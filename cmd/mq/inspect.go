@@ -2,8 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"strconv"
 	"strings"
 	"time"
@@ -67,52 +65,64 @@ func (a *app) ping(ctx context.Context, client *mq.Client) error {
 	)
 }
 
-func (a *app) statsCommand() *cobra.Command {
+func (a *app) topicsCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:   "stats TOPIC [GROUP...]",
-		Short: "Count the messages of a topic's groups",
-		Long: `Count the messages of the named groups, or of all where the broker can list them.
-A count that the broker does not tell is "-", and null in JSON. Nothing is created.`,
-		Args: cobra.MinimumNArgs(1),
-		RunE: a.action(func(ctx context.Context, args []string) error {
-			return a.connected(ctx, func(client *mq.Client) error { return a.stats(ctx, client, args[0], args[1:]) })
+		Use:   "topics",
+		Short: "List the topics, without those that mq derives",
+		Args:  cobra.NoArgs,
+		RunE: a.action(func(ctx context.Context, _ []string) error {
+			return a.connected(ctx, func(client *mq.Client) error {
+				topics, err := client.Topics(ctx)
+				if err != nil {
+					return err
+				}
+				for _, topic := range topics {
+					if err := a.printResult(map[string]string{"topic": topic}, []string{topic}); err != nil {
+						return err
+					}
+				}
+				if len(topics) == 0 && !a.json {
+					a.console.say("No topics.")
+				}
+				return nil
+			})
 		}),
 	}
 }
 
-type statsJSON struct {
-	Group       string `json:"group"`
-	Ready       *int64 `json:"ready"`
-	InFlight    *int64 `json:"in_flight"`
-	Delayed     *int64 `json:"delayed"`
-	DeadLetters *int64 `json:"dead_letters"`
-}
+// maxPeek bounds the messages that peek holds in memory.
+const maxPeek = 1000
 
-func statsToJSON(s mq.GroupStats) statsJSON {
-	return statsJSON{s.Group, known(s.Ready), known(s.InFlight), known(s.Delayed), known(s.DeadLetters)}
-}
-
-func (a *app) stats(ctx context.Context, client *mq.Client, topic string, groups []string) error {
-	all, err := client.Stats(ctx, topic, groups...)
-	switch {
-	case errors.Is(err, mq.ErrUnsupported) && len(groups) == 0 && client.Capabilities().Stats:
-		return fmt.Errorf("%w\nUsage: mq stats %s GROUP [GROUP...]", err, topic)
-	case err != nil:
-		return err
-	case len(all) == 0:
-		a.console.say("%s has no groups.", topic)
-		return nil
-	case a.json:
-		for _, s := range all {
-			if err := a.printJSON(statsToJSON(s)); err != nil {
-				return err
+func (a *app) peekCommand() *cobra.Command {
+	var count int
+	cmd := &cobra.Command{
+		Use:   "peek TOPIC GROUP",
+		Short: "Show messages that wait in a group, and leave them there",
+		Long: `Show the first messages that wait in a group. They stay there, at no cost in
+attempts. The table shortens bodies; --json has them whole.`,
+		Args: cobra.ExactArgs(2),
+		RunE: a.action(func(ctx context.Context, args []string) error {
+			if count < 1 || count > maxPeek {
+				return usageError("--count needs 1 to %d", maxPeek)
 			}
+			return a.connected(ctx, func(client *mq.Client) error { return a.peek(ctx, client, args[0], args[1], count) })
+		}),
+	}
+	cmd.Flags().IntVarP(&count, "count", "n", 10, "show at most `N` messages")
+	return cmd
+}
+
+func (a *app) peek(ctx context.Context, client *mq.Client, topic, group string, count int) error {
+	waiting, err := client.Peek(ctx, topic, group, count)
+	if err != nil {
+		return err
+	}
+	list := listing{app: a, heading: []string{"ID", "PUBLISHED", "ATTEMPT", "KEY", "TAG", "BODY"}}
+	for _, d := range waiting {
+		err := list.add(toJSON(d), d.ID, formatTime(d.Timestamp), strconv.Itoa(d.Attempts), d.Key, d.Tag, shorten(d.Body, cellWidth))
+		if err != nil {
+			return err
 		}
-		return nil
 	}
-	rows := [][]string{{"GROUP", "READY", "IN FLIGHT", "DELAYED", "DEAD LETTERS"}}
-	for _, s := range all {
-		rows = append(rows, []string{s.Group, formatCount(s.Ready), formatCount(s.InFlight), formatCount(s.Delayed), formatCount(s.DeadLetters)})
-	}
-	return a.printTable(rows)
+	return list.end("No message is ready.")
 }

@@ -13,30 +13,23 @@ import (
 	"github.com/mq/mq/driver"
 )
 
-func TestPingAndStats(t *testing.T) {
+func TestPing(t *testing.T) {
 	s := memShell(t)
 	s.run("ping").exits(exitOK, "mem 1", "Ordering             yes")
 	equal(t, "size", decode[pingJSON](s.run("ping", "--json"))[0].MaxMessageSize, s.client.Capabilities().MaxMessageSize)
-
-	s.run("stats", s.topic).exits(exitOK, "no groups")
-	s.group(mq.Message{}, mq.Message{}, mq.Message{Delay: time.Hour})
-	equal(t, "table", s.run("stats", s.topic).stdout, ""+
-		"GROUP  READY  IN FLIGHT  DELAYED  DEAD LETTERS\n"+
-		"g      2      0          1        0\n")
-	equal(t, "JSON", s.run("stats", s.topic, "g", "--json").stdout, `{"group":"g","ready":2,"in_flight":0,"delayed":1,"dead_letters":0}`+"\n")
 }
 
 func TestDeadLetters(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := memShell(t).group(numbered(4)...)
 		s.run("dlq", "list", s.topic, "g").exits(exitOK, "No dead letters")
-		reason := strings.Repeat("é", 100)
-		s.bury(4, reason)
+		reason, failedAt := strings.Repeat("é", 100), time.Now().UTC()
+		s.deadLetter(4, reason)
 
 		s.run("dlq", "list", s.topic, "g").exits(exitOK, "m0", "m3", " "+strings.Repeat("é", 48)+"…")
 		listed := decode[messageJSON](s.run("dlq", "list", s.topic, "g", "--json", "-n", "2").exits(exitOK))
 		equal(t, "listed", len(listed), 2)
-		equal(t, "cause", *listed[0].DeadLetter, deadLetterJSON{Topic: s.topic, Group: "g", Error: reason, Attempts: 1})
+		equal(t, "cause", *listed[0].DeadLetter, deadLetterJSON{Topic: s.topic, Group: "g", Error: reason, Attempts: 1, At: failedAt})
 		equal(t, "after listing", s.stats().DeadLetters, 4)
 
 		s.run("dlq", "redrive", s.topic, "g", "--id", "").exits(exitNotFound, "Redrove 0")
@@ -74,13 +67,13 @@ func TestMoveSaysWhatRemains(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		from, to := memShell(t).group(mq.Message{ID: "dead"}), memShell(t)
 		to.topic = from.topic
-		from.bury(1, "no")
+		from.deadLetter(1, "no")
 		from.group(mq.Message{ID: "now"}, mq.Message{ID: "later", Delay: 30 * time.Second})
 		move := []string{"move", from.topic, "g", "--to", to.url}
 
 		from.run(move...).exits(exitLeft, "Moved 1 message.", "1 delayed message", "--follow", "1 dead letter", "--dead-letters")
 		equal(t, "moved", to.take(1)[0].ID, "now")
-		from.run(append(move, "--dead-letters", "--json")...).exits(exitOK, `{"moved":1,`, `"delayed":1,"dead_letters":0}`)
+		from.run(append(move, "--dead-letters", "--json")...).exits(exitOK, `{"moved":1,`, `"delayed":1,"dead_letters":0,`)
 		to.run("dlq", "list", to.topic, "g").exits(exitOK, "dead")
 
 		interrupt, wait := from.start(process{}, append(move, "--follow")...)
@@ -94,7 +87,7 @@ func TestMoveSaysWhatRemains(t *testing.T) {
 func TestRedriveNamesAnAbsentIDBesideARepeatedOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := memShell(t).group(mq.Message{ID: "a"}, mq.Message{ID: "a"})
-		s.bury(2, "no")
+		s.deadLetter(2, "no")
 		s.run("dlq", "redrive", s.topic, "g", "--id", "a", "--id", "b").exits(exitNotFound, "Redrove 2", `["b"]`)
 	})
 }
@@ -139,7 +132,7 @@ func TestProvision(t *testing.T) {
 	s := memShell(t)
 	args := []string{"provision", "--publish", s.topic, "--subscribe", s.topic + "/g", "--producer-group", "shop"}
 	s.run(args...).exits(exitOK, "KIND", mq.DeadLetterTopic(s.topic, "g"), mq.ParkedTopic("shop"), "Add --apply")
-	s.run("stats", s.topic).exits(exitOK, "no groups")
+	s.run("stats", s.topic).exits(exitNotFound)
 
 	created := decode[resourceJSON](s.run(append(args, "--apply", "--json")...).exits(exitOK))
 	equal(t, "first", created[0], resourceJSON{"group", "g", "of topic " + s.topic})

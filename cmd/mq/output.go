@@ -22,6 +22,9 @@ func steers(c rune) bool {
 // printable spells out what could steer a terminal, bar the characters in keep,
 // and the bytes that are not UTF-8. Backslashes stay, so that JSON stays JSON.
 func printable(text, keep string) string {
+	if isPlainASCII(text) {
+		return text
+	}
 	var out strings.Builder
 	out.Grow(len(text))
 	for len(text) > 0 {
@@ -37,30 +40,95 @@ func printable(text, keep string) string {
 	return out.String()
 }
 
-func (a *app) print(text string) error {
-	_, err := a.stdout.Write([]byte(text))
+func isPlainASCII(text string) bool {
+	for i := range len(text) {
+		if text[i] < ' ' || text[i] > '~' {
+			return false
+		}
+	}
+	return true
+}
+
+func (a *app) print(text string) error { return a.write([]byte(text)) }
+
+func (a *app) write(data []byte) error {
+	_, err := a.stdout.Write(data)
 	return outputError(err)
 }
 
-// printJSON writes a line, escaping also the controls that encoding/json lets by.
 func (a *app) printJSON(value any) error {
+	line, err := appendJSON(nil, value)
+	if err != nil {
+		return err
+	}
+	return a.write(line)
+}
+
+// appendJSON adds a line, escaping also the controls that encoding/json lets by.
+func appendJSON(out []byte, value any) ([]byte, error) {
 	var encoded bytes.Buffer
 	encoder := json.NewEncoder(&encoded)
 	encoder.SetEscapeHTML(false)
 	if err := encoder.Encode(value); err != nil {
-		return err
+		return out, err
 	}
-	var line strings.Builder
-	line.Grow(encoded.Len())
 	for _, c := range encoded.String() {
 		if c != '\n' && steers(c) {
-			fmt.Fprintf(&line, `\u%04x`, c)
+			out = fmt.Appendf(out, `\u%04x`, c)
 		} else {
-			line.WriteRune(c)
+			out = utf8.AppendRune(out, c)
 		}
 	}
-	return a.print(line.String())
+	return out, nil
 }
+
+// pageRows is how many rows of a listing are aligned together, and so held in memory.
+const pageRows = 1000
+
+// listing prints any number of items, as JSON or as a table.
+type listing struct {
+	app     *app
+	heading []string
+	rows    [][]string
+	count   int
+}
+
+func (l *listing) add(value any, row ...string) error {
+	if l.count++; l.app.json {
+		return l.app.printJSON(value)
+	}
+	if l.rows = append(l.rows, row); len(l.rows) == pageRows {
+		return l.flush()
+	}
+	return nil
+}
+
+func (l *listing) flush() error {
+	rows := l.rows
+	if l.rows = nil; len(rows) == 0 {
+		return nil
+	}
+	return l.app.printTable(append([][]string{l.heading}, rows...))
+}
+
+// end prints the last page, or for people the note none.
+func (l *listing) end(none string) error {
+	if l.count == 0 && !l.app.json {
+		l.app.console.say("%s", none)
+	}
+	return l.flush()
+}
+
+func shorten(text []byte, width int) string {
+	start := fmt.Sprintf("%.*s", width, text) // counts characters
+	if len(start) < len(text) {
+		return start + "…"
+	}
+	return start
+}
+
+// cellWidth is how much of an error or a body a table shows.
+const cellWidth = 48
 
 func (a *app) printTable(rows [][]string) error {
 	var text strings.Builder
@@ -92,6 +160,7 @@ type messageJSON struct {
 	Tag        string            `json:"tag,omitempty"`
 	Headers    map[string]string `json:"headers,omitempty"`
 	Timestamp  time.Time         `json:"timestamp,omitzero"`
+	ExpiresAt  time.Time         `json:"expires_at,omitzero"`
 	Attempts   int               `json:"attempts"`
 	DeadLetter *deadLetterJSON   `json:"dead_letter,omitempty"`
 	Body       *string           `json:"body,omitempty"`
@@ -99,16 +168,17 @@ type messageJSON struct {
 }
 
 type deadLetterJSON struct {
-	Topic    string `json:"topic"`
-	Group    string `json:"group"`
-	Error    string `json:"error"`
-	Attempts int    `json:"attempts"`
+	Topic    string    `json:"topic"`
+	Group    string    `json:"group"`
+	Error    string    `json:"error"`
+	Attempts int       `json:"attempts"`
+	At       time.Time `json:"at,omitzero"`
 }
 
 func toJSON(d *mq.Delivery) messageJSON {
 	m := messageJSON{
 		ID: d.ID, Topic: d.Topic, Key: d.Key, Tag: d.Tag, Headers: d.Headers,
-		Timestamp: d.Timestamp.UTC(), Attempts: d.Attempts, DeadLetter: (*deadLetterJSON)(d.DeadLetter),
+		Timestamp: d.Timestamp.UTC(), ExpiresAt: d.ExpiresAt.UTC(), Attempts: d.Attempts, DeadLetter: (*deadLetterJSON)(d.DeadLetter),
 	}
 	if utf8.Valid(d.Body) {
 		m.Body = new(string(d.Body))
@@ -131,6 +201,13 @@ func formatCount(count int64) string {
 		return "-"
 	}
 	return strconv.FormatInt(count, 10)
+}
+
+func formatAge(age time.Duration) string {
+	if age < 0 {
+		return "-"
+	}
+	return age.Round(time.Second).String()
 }
 
 func formatTime(t time.Time) string {

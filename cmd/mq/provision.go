@@ -2,6 +2,8 @@ package main
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -17,7 +19,7 @@ type provisionFlags struct {
 	needs                      mq.Needs
 	shared, ordered, broadcast []string
 	respond                    []string
-	apply                      bool
+	apply, all                 bool
 }
 
 func (a *app) provisionCommand() *cobra.Command {
@@ -37,7 +39,7 @@ administrator's credentials in the URL. Each flag but --user may be repeated.`,
 			if err := f.addSubscriptions(); err != nil {
 				return err
 			}
-			return a.connected(ctx, func(client *mq.Client) error { return a.provision(ctx, client, f.needs, f.apply) })
+			return a.connected(ctx, func(client *mq.Client) error { return a.provision(ctx, client, &f) })
 		}),
 	}
 	flags := cmd.Flags()
@@ -50,6 +52,7 @@ administrator's credentials in the URL. Each flag but --user may be repeated.`,
 	flags.StringSliceVar(&f.respond, "respond", nil, "it answers requests as this `TOPIC/GROUP`")
 	flags.StringVar(&f.needs.User, "user", "", "its `ACCOUNT`, which is to be granted all this")
 	flags.BoolVar(&f.apply, "apply", false, "create what is missing")
+	flags.BoolVar(&f.all, "all", false, "list each part of RabbitMQ's delay ladder, as --json does")
 	cmd.MarkFlagsOneRequired("publish", "subscribe", "ordered", "broadcast", "producer-group", "request", "respond")
 	return cmd
 }
@@ -82,10 +85,13 @@ type resourceJSON struct {
 	Detail string `json:"detail,omitempty"`
 }
 
-func (a *app) provision(ctx context.Context, client *mq.Client, needs mq.Needs, apply bool) error {
-	plan, err := client.Plan(ctx, needs)
+func (a *app) provision(ctx context.Context, client *mq.Client, f *provisionFlags) error {
+	plan, err := client.Plan(ctx, f.needs)
 	if err != nil {
 		return err
+	}
+	if !f.all && !a.json {
+		plan = sumUpLadder(plan)
 	}
 	if err := a.printPlan(plan); err != nil {
 		return err
@@ -93,18 +99,47 @@ func (a *app) provision(ctx context.Context, client *mq.Client, needs mq.Needs, 
 	switch {
 	case len(plan) == 0:
 		a.console.say("This broker needs nothing made beforehand.")
-	case !apply:
+	case !f.apply:
 		a.console.say("Nothing was changed. Add --apply to create what is missing.")
 	default:
 		stopProgress := a.console.progress(func() string { return "Creating what is missing" })
 		creating, cancel := context.WithTimeout(ctx, provisionTimeout)
 		defer cancel()
-		err = client.Provision(creating, needs)
+		err = client.Provision(creating, f.needs)
 		if stopProgress(); err == nil {
 			a.console.say("All of it now exists.")
 		}
 	}
 	return err
+}
+
+// ladderName starts the names in which RabbitMQ's delayed messages wait. Those under
+// "/due/" belong to one topic or group, and the rest are the same for every application.
+const ladderName = "mq/delay1"
+
+// sumUpLadder puts one line in the place of hundreds.
+func sumUpLadder(plan []mq.Resource) (short []mq.Resource) {
+	counts, place := map[string]int{}, 0
+	for _, r := range plan {
+		name := r.Name
+		if _, to, isBinding := strings.Cut(name, " -> "); isBinding {
+			name = to
+		}
+		if !strings.HasPrefix(name+"/", ladderName+"/") || strings.HasPrefix(name, ladderName+"/due/") {
+			short = append(short, r)
+			continue
+		}
+		counts[r.Kind]++
+		place = len(short)
+	}
+	if len(counts) == 0 {
+		return plan
+	}
+	var parts []string
+	for _, kind := range slices.Sorted(maps.Keys(counts)) {
+		parts = append(parts, plural(counts[kind], kind))
+	}
+	return slices.Insert(short, place, mq.Resource{Kind: "ladder", Name: ladderName, Detail: strings.Join(parts, ", ") + " for delays and retries; --all lists them"})
 }
 
 func (a *app) printPlan(plan []mq.Resource) error {

@@ -93,16 +93,8 @@ that fails it stops, and says which lines were published and which were not.`,
 
 // completeMessage fills in and checks all but the body.
 func (f *pubFlags) completeMessage(topic string) (err error) {
-	f.message.Headers = map[string]string{}
-	for _, header := range f.headers {
-		name, value, found := strings.Cut(header, "=")
-		if !found || strings.Contains(name, ": ") {
-			return usageError("header %q: write it as NAME=VALUE", header)
-		}
-		if _, repeated := f.message.Headers[name]; repeated {
-			return usageError("header %q is given twice", name)
-		}
-		f.message.Headers[name] = value
+	if f.message.Headers, err = parseHeaders(f.headers); err != nil {
+		return err
 	}
 	if f.message.Delay < 0 {
 		return usageError("--delay is negative")
@@ -113,6 +105,21 @@ func (f *pubFlags) completeMessage(topic string) (err error) {
 		}
 	}
 	return f.message.Validate(topic)
+}
+
+func parseHeaders(flags []string) (map[string]string, error) {
+	headers := map[string]string{}
+	for _, header := range flags {
+		name, value, found := strings.Cut(header, "=")
+		if !found || strings.Contains(name, ": ") {
+			return nil, usageError("header %q: write it as NAME=VALUE", header)
+		}
+		if _, repeated := headers[name]; repeated {
+			return nil, usageError("header %q is given twice", name)
+		}
+		headers[name] = value
+	}
+	return headers, nil
 }
 
 func (a *app) pubOne(ctx context.Context, client *mq.Client, topic string, msg mq.Message) error {
@@ -160,6 +167,11 @@ func (a *app) open(ctx context.Context, name string) (io.ReadCloser, error) {
 	} else if a.stdinIsTerminal {
 		a.console.say("Reading standard input; end with Ctrl-D.")
 	}
+	return interruptible(ctx, source), nil
+}
+
+// interruptible returns source, with reads that end when ctx does.
+func interruptible(ctx context.Context, source io.ReadCloser) io.ReadCloser {
 	reader, writer := io.Pipe()
 	stop := context.AfterFunc(ctx, func() { writer.CloseWithError(ctx.Err()) })
 	go func() {
@@ -167,5 +179,5 @@ func (a *app) open(ctx context.Context, name string) (io.ReadCloser, error) {
 		_, err := io.Copy(writer, source)
 		writer.CloseWithError(errors.Join(err, source.Close()))
 	}()
-	return reader, nil
+	return reader
 }

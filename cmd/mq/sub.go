@@ -3,13 +3,14 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
+	"math"
 	"os"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -21,11 +22,11 @@ import (
 const watchLabel = "mq-cli"
 
 type subFlags struct {
-	count     int
-	idle      time.Duration
-	tags      []string
-	long, raw bool
-	ordered   bool
+	count           int
+	idle            time.Duration
+	tags            []string
+	long, raw       bool
+	ordered, create bool
 }
 
 func (a *app) subCommand() *cobra.Command {
@@ -39,7 +40,7 @@ Without GROUP it watches: it sees copies of what is published while it runs, tak
 nothing from any group, and leaves nothing behind. Where that cannot be had, as on
 an NSQ topic with no group, it refuses.
 
-With GROUP it consumes as a member of that group, which it creates if need be. It
+With GROUP it consumes as a member of that group, which only --create creates. It
 keeps order if the group does, and never decides that for a new one. A message is
 finished only once it has been written out; the rest go back to the group at no
 cost in attempts.`,
@@ -54,6 +55,7 @@ cost in attempts.`,
 	flags.BoolVarP(&f.long, "long", "l", false, "print the ID, key, tag and headers above each body")
 	flags.BoolVar(&f.raw, "raw", false, "write the bodies' bytes with nothing changed or added (not to a terminal)")
 	flags.BoolVar(&f.ordered, "ordered", false, "consume in order even if no application has made the group an ordered one yet")
+	flags.BoolVar(&f.create, "create", false, "create GROUP if it is missing; it then collects the topic's messages until it is deleted")
 	flags.StringArrayVar(&f.tags, "tag", nil, "watch only messages with this `TAG` (repeatable)")
 
 	cmd.RunE = a.action(func(ctx context.Context, args []string) error {
@@ -67,29 +69,48 @@ cost in attempts.`,
 			return usageError("--raw excludes --long and --json")
 		case f.raw && a.stdoutIsTerminal:
 			return usageError("--raw would let a message control the terminal; redirect it to a file or a pipe")
-		case watching && f.ordered:
-			return usageError("--ordered needs a GROUP")
+		case watching && (f.ordered || f.create):
+			return usageError("--ordered and --create each need a GROUP")
 		case !watching && f.tags != nil:
 			return usageError("--tag is for watching: with a GROUP it would discard that group's other messages")
 		case !watching && f.count == 0 && !seesIntoPipes && asPipe(a.stdout) != nil:
 			return usageError("on this system, messages left in a pipe are lost when its reader exits; redirect to a file, or say with --count how many it will read")
 		}
 		return a.connected(ctx, func(client *mq.Client) error {
-			if !watching {
-				a.stdout = handOver(a.stdout)
-				return a.consume(ctx, client, args[0], args[1], &f, f.options()...)
+			topic, opts := args[0], f.options(client.Capabilities())
+			if watching {
+				if _, err := client.Stats(ctx, topic); errors.Is(err, mq.ErrNotFound) {
+					a.console.say("%v\nWatching all the same, in case it is yet to come.", err)
+				}
+				return a.consume(ctx, client, topic, watchLabel, &f, append(opts, mq.WithBroadcast())...)
 			}
-			return a.consume(ctx, client, args[0], watchLabel, &f, append(f.options(), mq.WithBroadcast())...)
+			if !f.create {
+				if err := requireGroup(ctx, client, topic, args[1]); err != nil {
+					return err
+				}
+			}
+			a.stdout = handOver(a.stdout)
+			return a.consume(ctx, client, topic, args[1], &f, opts...)
 		})
 	})
 	return cmd
 }
 
-func (f *subFlags) options() []mq.SubscribeOption {
-	window := 64
-	if f.count > 0 {
-		window = min(window, f.count)
+// requireGroup keeps a typo from creating a group, which would fill for ever.
+func requireGroup(ctx context.Context, client *mq.Client, topic, group string) error {
+	switch _, err := client.Stats(ctx, topic, group); {
+	case err == nil, errors.Is(err, mq.ErrInvalid), ctx.Err() != nil:
+		return err
+	case errors.Is(err, mq.ErrNotFound):
+		return fmt.Errorf("%w\nTo create the group, add --create", err)
+	default:
+		return fmt.Errorf("cannot tell whether group %q exists: %w\nOr add --create, which creates it if it is missing", group, err)
 	}
+}
+
+func (f *subFlags) options(caps mq.Capabilities) []mq.SubscribeOption {
+	// The library keeps the window below this until the printer batches.
+	window := min(4*maxBatch, cmp.Or(f.count, math.MaxInt), cmp.Or(caps.MaxInFlight, math.MaxInt))
 	opts := []mq.SubscribeOption{mq.AsGuest(), mq.WithConcurrency(1), mq.WithMaxAttempts(0)}
 	if f.ordered {
 		// Keys that overtake one another would be replayed on a broker that keeps only a position.
@@ -112,113 +133,48 @@ func asPipe(w io.Writer) *os.File {
 }
 
 func (a *app) consume(ctx context.Context, client *mq.Client, topic, group string, f *subFlags, opts ...mq.SubscribeOption) error {
-	p := &printer{
-		print: func(d *mq.Delivery) error { return a.printDelivery(d, f) },
-		limit: f.count, idle: f.idle, done: make(chan struct{}),
-	}
-	p.mu.Lock() // a message may come before Subscribe has returned
+	p := newPrinter(a, f)
 	sub, err := client.Subscribe(ctx, topic, group, p, opts...)
-	if p.sub = sub; err == nil {
-		if a.stderrIsTerminal {
-			a.console.say("Subscribed to %s; stop with Ctrl-C.", topic)
-		}
-		p.startIdling()
-	}
-	p.mu.Unlock()
 	if err != nil {
 		return err
 	}
+	if a.stderrIsTerminal {
+		a.console.say("Subscribed to %s; stop with Ctrl-C.", topic)
+	}
+	go p.run(ctx, sub)
 
 	select {
 	case <-p.done:
 		return p.err
 	case <-ctx.Done():
-		if f.count > 0 {
-			return ctx.Err()
-		}
-		return nil
+		return f.interrupted(ctx)
 	}
 }
 
-// printer is the handler of sub. It pauses the subscription before its last answer,
-// so that no further message starts.
-type printer struct {
-	print func(*mq.Delivery) error
-	limit int           // 0 is none
-	idle  time.Duration // 0 is none
-	done  chan struct{}
-
-	mu      sync.Mutex
-	sub     mq.Subscription
-	timer   *time.Timer
-	printed int
-	stopped bool
-	err     error
-}
-
-func (p *printer) HandleMessage(_ context.Context, d *mq.Delivery) error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.stopped {
-		return mq.Snooze(0)
-	}
-	if p.timer != nil {
-		p.timer.Stop() // the time spent writing is not idleness
-	}
-	if err := p.print(d); err != nil {
-		p.stop(err)
-		return mq.Snooze(0)
-	}
-	if p.printed++; p.printed == p.limit {
-		p.stop(nil)
-	} else {
-		p.startIdling()
+// interrupted is the result after Ctrl-C, which is the normal end without --count.
+func (f *subFlags) interrupted(ctx context.Context) error {
+	if f.count > 0 {
+		return ctx.Err()
 	}
 	return nil
 }
 
-func (p *printer) startIdling() {
-	if p.idle == 0 {
-		return
-	}
-	before := p.printed
-	p.timer = time.AfterFunc(p.idle, func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		if p.stopped || p.printed != before {
-			return
-		}
-		// Silence then says nothing about the group.
-		if state := p.sub.State(); state == mq.StateReconnecting || state == mq.StateDegraded {
-			p.stop(fmt.Errorf("%w: a connection was down when --idle ran out", mq.ErrUnavailable))
-		} else {
-			p.stop(nil)
-		}
-	})
-}
-
-func (p *printer) stop(err error) {
-	p.sub.Pause()
-	p.stopped, p.err = true, err
-	close(p.done)
-}
-
-func (a *app) printDelivery(d *mq.Delivery, f *subFlags) error {
+func (a *app) appendDelivery(out []byte, d *mq.Delivery, f *subFlags) ([]byte, error) {
 	switch {
 	case a.json:
-		return a.printJSON(toJSON(d))
+		return appendJSON(out, toJSON(d))
 	case f.raw:
-		return a.print(string(d.Body))
+		return append(out, d.Body...), nil
 	case f.long:
-		return a.print(heading(d) + "\n" + printable(string(d.Body), "\t") + "\n\n")
+		return fmt.Appendf(out, "%s\n%s\n\n", heading(d), printable(string(d.Body), "\t")), nil
 	}
-	return a.print(printable(string(d.Body), "\t") + "\n")
+	return append(append(out, printable(string(d.Body), "\t")...), '\n'), nil
 }
 
 func heading(d *mq.Delivery) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%s  id=%s  attempt=%d", formatTime(d.Timestamp), d.ID, d.Attempts)
-	for _, field := range [][2]string{{"key", d.Key}, {"tag", d.Tag}, {"error", cmp.Or(d.DeadLetter, &mq.DeadLetter{}).Error}} {
+	for _, field := range [][2]string{{"key", d.Key}, {"tag", d.Tag}, {"error", causeOf(d).Error}} {
 		if field[1] != "" {
 			fmt.Fprintf(&text, "  %s=%q", field[0], field[1])
 		}

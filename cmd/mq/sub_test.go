@@ -98,3 +98,31 @@ func TestSubInterruptedShortOfItsCount(t *testing.T) {
 		equal(t, "stdout", wait().exits(exitInterrupted).stdout, "0\n")
 	})
 }
+
+func TestSubBatchesForAQuickReaderAlone(t *testing.T) {
+	const total, count = 6000, 5000
+	for _, pause := range []time.Duration{0, 10 * time.Millisecond} {
+		synctest.Test(t, func(t *testing.T) {
+			s := memShell(t).group(numbered(total)...)
+			var out, want strings.Builder
+			writes, held := 0, int64(0)
+			stdout := writerFunc(func(p []byte) (int, error) {
+				time.Sleep(pause + time.Microsecond) // until more messages wait
+				writes, held = writes+1, max(held, s.stats().InFlight)
+				return out.Write(p)
+			})
+			s.runIn(t.Context(), process{stdout: stdout}, "sub", s.topic, "g", "-n", fmt.Sprint(count)).exits(exitOK)
+			for i := range count {
+				fmt.Fprintln(&want, i)
+			}
+			equal(t, "in order", out.String() == want.String(), true)
+			if pause == 0 && writes > singleWrites+100 || pause > 0 && (writes != count || held > 16) {
+				t.Errorf("a reader that takes %v had %d writes, with %d messages in flight", pause, writes, held)
+			}
+			equal(t, "left", s.stats(), mq.GroupStats{Group: "g", Ready: total - count})
+			for _, m := range s.take(total - count) {
+				equal(t, "attempts", m.Attempts, 1)
+			}
+		})
+	}
+}

@@ -45,7 +45,7 @@ func (c *command) PublishBatch(ctx context.Context, topic string, batch []Messag
 
 func (c *command) Subscribe(ctx context.Context, h Handler) error {
 	ctx, stop := context.WithCancel(ctx)
-	cmd := c.prepare(ctx, "sub", c.Topics[0], group)
+	cmd := c.prepare(ctx, "sub", c.Topics[0], group, "--create")
 	cmd.Stderr = os.Stderr
 	output, err := cmd.StdoutPipe()
 	if err == nil {
