@@ -116,7 +116,7 @@ func TestDiscardTakesOnlyWhatWasAgreed(t *testing.T) {
 		s := agedDeadLetters(t)
 		keyboard, typist := io.Pipe()
 		_, wait := s.start(process{stdin: keyboard, stdinIsTerminal: true}, "dlq", "discard", s.topic, "g")
-		time.Sleep(time.Minute)
+		time.Sleep(10 * time.Second)
 		s.dlq("redrive --id a").exits(exitOK)
 		s.deadLetter(1, "again")
 		_, err := io.WriteString(typist, "y\n")

@@ -37,6 +37,8 @@ func TestScrape(t *testing.T) {
 		"mq_retries_total" + topic + positive,
 		"mq_dead_letters_total" + topic + positive,
 		"mq_delay_lateness_seconds_count" + topic + positive,
+		"mq_message_age_seconds_count" + topic + positive,
+		"mq_subscriptions" + topic + positive,
 		"mq_in_flight" + topic,
 		"mq_unconfirmed" + topic,
 	}
