@@ -46,8 +46,10 @@ func TestTopicsAndStats(t *testing.T) {
 
 func TestAnUnknownNameSuggestsTheNearest(t *testing.T) {
 	s := ordersShell(t).group()
-	for _, command := range []string{"stats %s", "stats -w %s", "peek %s", "sub %s", "purge -y %s", "delete group -y %s", "dlq list %s",
-		"dlq summary %s", "dlq redrive %s", "dlq discard %s", "dlq discard -y %s", "dlq edit --id a --body b %s", "move %s --to-group new -y", "move %s --to mem://other"} {
+	for _, command := range []string{
+		"stats %s", "stats -w %s", "peek %s", "sub %s", "purge -y %s", "delete group -y %s", "dlq list %s",
+		"dlq summary %s", "dlq redrive %s", "dlq discard %s", "dlq discard -y %s", "dlq edit --id a --body b %s", "move %s --to-group new -y", "move %s --to mem://other",
+	} {
 		s.run(strings.Fields(fmt.Sprintf(command, "orders gg"))...).exits(exitNotFound, `did you mean "g"`)
 		s.run(strings.Fields(fmt.Sprintf(command, "odrers g"))...).exits(exitNotFound, `did you mean "orders"`)
 	}
@@ -175,8 +177,14 @@ func TestMoveToAnotherGroup(t *testing.T) {
 func TestProvisionSumsUpTheLadder(t *testing.T) {
 	var plan []mq.Resource
 	for _, r := range [][2]string{
-		{"queue", "orders:g"}, {"exchange", "mq/delay1"}, {"queue", "mq/delay1/due/orders/g"}, {"binding", "mq/delay1/due -> mq/delay1/due/orders/g"},
-		{"queue", "mq/delay1/2s"}, {"binding", "mq/delay1 -> mq/delay1/2s"}, {"queue", "mq/delay1/2m"}, {"grant", "shop"},
+		{"queue", "orders:g"},
+		{"exchange", "mq/delay1"},
+		{"queue", "mq/delay1/due/orders/g"},
+		{"binding", "mq/delay1/due -> mq/delay1/due/orders/g"},
+		{"queue", "mq/delay1/2s"},
+		{"binding", "mq/delay1 -> mq/delay1/2s"},
+		{"queue", "mq/delay1/2m"},
+		{"grant", "shop"},
 	} {
 		plan = append(plan, mq.Resource{Kind: r[0], Name: r[1]})
 	}

@@ -79,9 +79,7 @@ cost in attempts.`,
 		return a.connected(ctx, func(client *mq.Client) error {
 			topic, opts := args[0], f.options(client.Capabilities())
 			if watching {
-				if _, err := client.Stats(ctx, topic); errors.Is(err, mq.ErrNotFound) {
-					a.console.say("%v\nWatching all the same, in case it is yet to come.", err)
-				}
+				a.noteUnknownTopic(ctx, client, topic)
 				return a.consume(ctx, client, topic, watchLabel, &f, append(opts, mq.WithBroadcast())...)
 			}
 			if !f.create {
@@ -94,6 +92,15 @@ cost in attempts.`,
 		})
 	})
 	return cmd
+}
+
+// noteUnknownTopic is only a hint, so it does not wait for a broker that is slow to count.
+func (a *app) noteUnknownTopic(ctx context.Context, client *mq.Client, topic string) {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	if _, err := client.Stats(ctx, topic); errors.Is(err, mq.ErrNotFound) {
+		a.console.say("%v\nWatching all the same, in case it is yet to come.", err)
+	}
 }
 
 // requireGroup keeps a typo from creating a group, which would fill for ever.
