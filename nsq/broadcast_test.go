@@ -1,8 +1,11 @@
 package nsq_test
 
 import (
+	"context"
 	"strings"
 	"testing"
+
+	"github.com/nsqio/nsq/nsqd"
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/internal/testbroker"
@@ -28,17 +31,48 @@ func TestBroadcastAndBacklog(t *testing.T) {
 		})
 	}
 
-	step("refused", func(t *testing.T, topic string) {
-		for url, mention := range map[string]string{
-			blind:                              "nsqd_http=",
-			blind + "?nsqd_http=" + a.HTTPAddr: "list every nsqd's",
-			sighted:                            b.Addr + " keeps 1000 messages",
-		} {
-			_, _, err := tryBroadcast(t, open(t, url), topic)
-			wantError(t, err, mq.ErrUnsupported, mention)
+	for name, url := range map[string]string{"blind": blind, "half-blind": blind + "?nsqd_http=" + a.HTTPAddr, "sighted": sighted} {
+		step("saved-"+name, func(t *testing.T, topic string) {
+			plain := []byte("\x00plain\xff")
+			must(t, publishStock(a.Addr, topic, plain))
+			_, _, err := tryBroadcast(t, open(t, url), topic, mq.AsGuest())
 			wantError(t, err, mq.ErrUnsupported, "broadcast_only="+topic)
-		}
+
+			sub, got, err := tryBroadcast(t, open(t, url), topic)
+			must(t, err)
+			publish(t, open(t, b.URL), topic, "new")
+			got.expect(t, "new")
+			must(t, sub.Shutdown(t.Context()))
+			publish(t, open(t, b.URL), topic, "after")
+
+			client := open(t, sighted)
+			must(t, client.EnsureGroup(t.Context(), topic, "first"))
+			eventually(t, "Stats counts them all, once", func() bool {
+				stats, err := client.Stats(t.Context(), topic, "first")
+				must(t, err)
+				return stats[0].Ready == 1002
+			})
+			subscribe(t, client, topic, "first").expect(t, append([]string{"after", string(plain)}, backlog...)...)
+		})
+	}
+
+	step("early-shutdown", func(t *testing.T, topic string) {
+		sub, _, err := tryBroadcast(t, open(t, blind), topic, mq.WithMaxInFlight(1))
+		must(t, err)
+		must(t, sub.Shutdown(t.Context()))
 		subscribe(t, open(t, blind), topic, "g").expect(t, backlog...)
+	})
+
+	step("stuck-subscriber", func(t *testing.T, topic string) {
+		finish := make(chan struct{})
+		defer close(finish)
+		_, err := open(t, blind).Subscribe(t.Context(), topic, "label", mq.HandlerFunc(func(context.Context, *mq.Delivery) error {
+			<-finish
+			return nil
+		}), mq.WithBroadcast(), mq.WithMaxInFlight(1))
+		must(t, err)
+		publish(t, open(t, a.URL), topic, "new")
+		subscribe(t, open(t, b.URL), topic, "g").expect(t, backlog...)
 	})
 
 	step("group-on-one-node", func(t *testing.T, topic string) {
@@ -66,4 +100,43 @@ func TestBroadcastAndBacklog(t *testing.T) {
 		must(t, sub.Shutdown(t.Context()))
 		eventually(t, "nsqd deletes the channel", func() bool { return strings.Contains(b.Log(), "TOPIC("+topic+"): deleting channel label__mq_") })
 	})
+}
+
+func TestABacklogPastTheMemoryQueue(t *testing.T) {
+	t.Parallel()
+	t.Run("is refused where HTTP shows it", func(t *testing.T) {
+		n := testbroker.StartNSQD(t, func(o *nsqd.Options) { o.MemQueueSize = 100 })
+		client, backlog := open(t, n.URL+"?nsqd_http="+n.HTTPAddr), numbered("old", 150)
+		publish(t, client, "t", backlog...)
+		_, _, err := tryBroadcast(t, client, "t")
+		wantError(t, err, mq.ErrUnsupported, "keeps 150 messages")
+		wantError(t, err, mq.ErrUnsupported, "broadcast_only=t")
+		subscribe(t, client, "t", "g").expect(t, backlog...)
+	})
+	t.Run("is logged elsewhere", func(t *testing.T) {
+		var log tap
+		client := open(t, testbroker.StartNSQD(t).URL, log.logger())
+		backlog := numbered("old", 10_000)
+		publish(t, client, "t", backlog...)
+		sub, _, err := tryBroadcast(t, client, "t")
+		must(t, err)
+		must(t, sub.Shutdown(t.Context()))
+		if log.count(`level=ERROR msg="mq: messages may be lost`) != 1 {
+			t.Errorf("the log has %s", log.written)
+		}
+		subscribe(t, client, "t", "g").expect(t, backlog...)
+	})
+}
+
+func TestAnAccountNeedsNoBacklogTopic(t *testing.T) {
+	t.Parallel()
+	n := testbroker.StartNSQD(t, demandSecret(t, `^t(\.g__mq_(retry|dead))?$`))
+	client := open(t, "nsq://:"+secret+"@"+n.Addr)
+	_, heard, err := tryBroadcast(t, client, "t")
+	must(t, err)
+	must(t, client.EnsureGroup(t.Context(), "t", "g"))
+	got := subscribe(t, client, "t", "g")
+	publish(t, client, "t", "m")
+	got.expect(t, "m")
+	heard.expect(t, "m")
 }

@@ -20,6 +20,7 @@ type cluster struct {
 	// publishing is the node that takes all publishes until it fails.
 	publishing  atomic.Pointer[node]
 	lookupdDown atomic.Bool
+	labels      labels
 
 	mu      sync.Mutex
 	nodes   []*node                    // replaced, never changed; those of the URL come first

@@ -58,14 +58,14 @@ func (n *node) echo(ctx context.Context) (_ stamp, ok bool, _ error) {
 	}
 }
 
-// recentStamp returns a time that has just passed on n's clock. Going by our own
-// would drop new messages if nsqd's were behind.
-func (n *node) recentStamp(ctx context.Context) (int64, error) {
+// recentStamp returns a time that has just passed on n's clock, and how much later it
+// may really be. Going by our own would drop new messages if nsqd's were behind.
+func (n *node) recentStamp(ctx context.Context) (_ int64, doubt time.Duration, _ error) {
 	echoed, ok, err := n.echo(ctx)
 	if !ok {
-		return time.Now().Add(-clockDoubt).UnixNano(), err
+		return time.Now().Add(-clockDoubt).UnixNano(), clockDoubt, err
 	}
-	return echoed.time, nil
+	return echoed.time, 0, nil
 }
 
 // refuseBalancer fails if connections to n's address end at different nsqd. A

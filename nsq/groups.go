@@ -13,7 +13,8 @@ import (
 
 // Declare creates the group's channel on every node, since any may be published
 // to, and fails if one cannot be reached. The retry topic needs no channel yet:
-// it keeps its messages for the only one that it will ever have.
+// it keeps its messages for the only one that it will ever have. The backlog topic
+// does, or a later group that subscribes sooner would take what is this one's.
 func (c *conn) Declare(ctx context.Context, group driver.Address) error {
 	ctx, cancel := c.tasks.Bind(ctx)
 	defer cancel()
@@ -23,7 +24,13 @@ func (c *conn) Declare(ctx context.Context, group driver.Address) error {
 		if err := n.refuseBalancer(ctx); err != nil || c.isDeleted(ctx, n, q.topic) {
 			return err
 		}
-		return n.create(ctx, q)
+		if err := n.create(ctx, q); err != nil || !c.hasBacklogTopic(q.topic) {
+			return err
+		}
+		if err := n.create(ctx, queue{backlogTopic(q.topic), q.channel}); !isDenied(err) {
+			return err
+		}
+		return nil
 	})
 	if err == nil {
 		c.remember(q)
@@ -39,6 +46,18 @@ func (c *cluster) remember(q queue) {
 	for _, n := range c.nodes {
 		n.mu.Lock()
 		delete(n.furnished, q.topic)
+		n.mu.Unlock()
+	}
+}
+
+// forget undoes remember, for a channel or with none for its whole topic.
+func (c *cluster) forget(q queue) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	removeChannel(c.groups, q)
+	for _, n := range c.nodes {
+		n.mu.Lock()
+		removeChannel(n.channels, q)
 		n.mu.Unlock()
 	}
 }

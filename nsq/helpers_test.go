@@ -161,7 +161,9 @@ func counter(t *testing.T, n *testbroker.NSQD) func(topic, group string) driver.
 	return func(topic, group string) driver.Stats {
 		t.Helper()
 		stats, err := inspector.Stats(t.Context(), driver.Address{Topic: topic, Group: group})
-		must(t, err)
+		if !errors.Is(err, driver.ErrNotFound) { // which counts as empty
+			must(t, err)
+		}
 		return stats
 	}
 }
@@ -193,6 +195,9 @@ func (w *tap) option() mq.Option {
 		return tapped{conn, w}, nil
 	})
 }
+
+// logger has the tap record a client's log instead.
+func (w *tap) logger() mq.Option { return mq.WithLogger(slog.New(slog.NewTextHandler(w, nil))) }
 
 func (w *tap) Write(b []byte) (int, error) {
 	w.mu.Lock()

@@ -22,9 +22,15 @@ func TestBrokerSideNamesNeverChange(t *testing.T) {
 		{Topic: long, Group: "g"}:                            {{long, "g"}, {long[:33] + "__mq_retry_b80c7e9792e36b840311", "g"}},
 		{Topic: "orders.billing__mq_dead", Group: "readers"}: {{"orders.billing__mq_dead", "readers"}},
 	} {
-		if got := s.queuesOf(group); !slices.Equal(got, want) {
+		if got := s.queuesOf(group); !slices.Equal(got, append(want, queue{backlogTopic(group.Topic), group.Group})) {
 			t.Errorf("%v reads %v, want %v", group, got, want)
 		}
+	}
+	if backlog := backlogTopic("orders"); backlog != "orders__mq_backlog" {
+		t.Errorf("the backlog topic is %s", backlog)
+	}
+	if label := s.topicFor(driver.Address{Topic: "orders__mq_reply", Group: "me"}); label != "orders__mq_reply__mq_505078b0bed9509d#ephemeral" {
+		t.Errorf("the label's topic is %s", label)
 	}
 }
 

@@ -160,3 +160,9 @@ func addChannel(byTopic map[string]map[string]bool, q queue) {
 	}
 	byTopic[q.topic][q.channel] = true
 }
+
+func removeChannel(byTopic map[string]map[string]bool, q queue) {
+	if delete(byTopic[q.topic], q.channel); q.channel == "" {
+		delete(byTopic, q.topic)
+	}
+}

@@ -26,9 +26,7 @@ type plan struct {
 	heads    []byte // the envelopes, without their bodies
 	commands []int  // where in entries each command starts
 	request  wire.Request
-
-	// topics saves deriving a name, which may take a hash, for every message.
-	topics map[driver.Address]string
+	topics   map[driver.Address]string
 }
 
 type entry struct {
@@ -41,7 +39,7 @@ type entry struct {
 func (e *entry) size() int64 { return int64(e.headTo - e.headAt + len(e.message.Body)) }
 
 // admit takes in the messages that n can store, and fails the others.
-func (p *plan) admit(s *settings, n *node, batch []*driver.Outgoing) {
+func (p *plan) admit(c *cluster, n *node, batch []*driver.Outgoing) {
 	var (
 		to      driver.Address
 		topic   string
@@ -50,7 +48,7 @@ func (p *plan) admit(s *settings, n *node, batch []*driver.Outgoing) {
 	)
 	for _, m := range batch {
 		if m.To != to {
-			to, topic, bare = m.To, p.topicFor(s, m.To), s.goesBare(m.To)
+			to, topic, bare = m.To, p.topicFor(c, n, m.To), c.goesBare(m.To)
 		}
 		e := entry{message: m, topic: topic, headAt: len(p.heads)}
 		if !bare {
@@ -96,18 +94,16 @@ func (p *plan) salvage(e *entry, maxSize int64) {
 	}
 }
 
-func (p *plan) topicFor(s *settings, to driver.Address) string {
-	const mostKept = 256
-	if to.Group == "" {
-		return to.Topic
-	}
-	if p.topics[to] == "" {
-		if len(p.topics) == mostKept {
-			clear(p.topics)
+// topicFor derives a name, which may take a hash, only once for a batch.
+func (p *plan) topicFor(c *cluster, n *node, to driver.Address) string {
+	topic, known := p.topics[to]
+	if !known {
+		topic = c.routeTo(to)
+		if p.topics[to] = topic; c.TraitsOf(to.Topic).NoGroups {
+			c.sweepSoon(n, topic)
 		}
-		p.topics[to] = s.topicFor(to)
 	}
-	return p.topics[to]
+	return topic
 }
 
 // encode writes the request, and reports whether there is anything in it.
@@ -160,6 +156,7 @@ func (p *plan) messages(first, last int) []*driver.Outgoing {
 
 func (p *plan) reset() {
 	clear(p.entries)
+	clear(p.topics)
 	p.entries, p.heads, p.commands = p.entries[:0], p.heads[:0], p.commands[:0]
 	p.request.Reset()
 }

@@ -96,7 +96,7 @@ func (c *conn) send(ctx context.Context, p *plan, batch []*driver.Outgoing) (aga
 			}
 		}
 	}
-	p.admit(c.settings, n, batch)
+	p.admit(c.cluster, n, batch)
 	if !p.encode(n) {
 		return nil, nil
 	}
@@ -117,7 +117,12 @@ func (c *conn) account(n *node, p *plan, result wire.Result) (again []*driver.Ou
 	}
 
 	next := result.Confirmed
-	if result.Refusal != "" && !n.learn(result.Refusal) {
+	refusedEntry := p.entries[p.commands[next]]
+	switch {
+	case result.Refusal == "", n.learn(result.Refusal):
+	case errors.Is(result.Refusal.Verdict(), driver.ErrDenied) && isEphemeral(refusedEntry.topic):
+		c.labels.deny(refusedEntry.message.To.Topic)
+	default:
 		driverkit.FailAll(p.messages(next, next+1), driverkit.Reclassify(cause, result.Refusal.Verdict()))
 		next++
 	}

@@ -151,17 +151,16 @@ func TestLimitsComeFromNSQD(t *testing.T) {
 
 func TestIdleConnectionsAnswerHeartbeats(t *testing.T) {
 	t.Parallel()
-	var wire tap
-	client := open(t, testbroker.URL(t, testbroker.NSQ), mq.WithHeartbeat(time.Second), wire.option())
+	var wire, log tap
+	client := open(t, testbroker.URL(t, testbroker.NSQ), mq.WithHeartbeat(time.Second), wire.option(), log.logger())
 	topic := "idle-" + mq.NewID()
 	got := subscribe(t, client, topic, "g")
 	publish(t, client, topic, "before")
-	logins := wire.count("IDENTIFY\n")
-	eventually(t, "three connections have each answered four", func() bool { return wire.count("NOP\n") >= 12 })
+	eventually(t, "four connections have each answered four", func() bool { return wire.count("NOP\n") >= 16 })
 	publish(t, client, topic, "after")
 	got.expect(t, "before", "after")
-	if extra := wire.count("IDENTIFY\n") - logins; extra > 0 {
-		t.Errorf("%d connections were replaced", extra)
+	if lost := log.count("connection lost"); lost > 0 {
+		t.Errorf("%d connections were replaced", lost)
 	}
 }
 

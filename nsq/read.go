@@ -27,7 +27,8 @@ const (
 type reader struct {
 	*source
 	batch   []driver.Delivery
-	stamps  []stamp // of each in batch
+	stamps  []stamp  // of each in batch
+	old     [][]byte // the whole of each in batch that is to be saved
 	refused int
 }
 
@@ -62,6 +63,9 @@ func (r *reader) handle(frame wire.Frame) error {
 		}
 		r.batch = append(r.batch, unpack(message, frame.Owned))
 		r.stamps = append(r.stamps, stamp{message.ID, message.Timestamp})
+		if r.saver != nil && message.Timestamp < r.saver.before {
+			r.old = append(r.old, bytes.Clone(message.Body))
+		}
 	case frame.Type == gonsq.FrameTypeError:
 		return r.handleRefusal(wire.Refusal(frame.Data))
 	case frame.IsHeartbeat():
@@ -94,7 +98,7 @@ func (r *reader) reply() {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.leaving {
+	if r.leaving || r.drainingLocked() {
 		select {
 		case r.replies <- struct{}{}:
 		default:
@@ -139,17 +143,23 @@ func (r *reader) deliver() {
 		r.inbox.Deliver(r.batch[:kept])
 	}
 	clear(r.batch)
-	r.batch, r.stamps = r.batch[:0], r.stamps[:0]
+	r.batch, r.stamps, r.old = r.batch[:0], r.stamps[:0], nil
 	r.rebalance()
 }
 
 // turnAwayLocked answers a message that mq is not to see, and reports whether it did.
 func (r *reader) turnAwayLocked(d *driver.Delivery, from *stamp, now time.Time) bool {
+	if r.saver != nil && from.time < r.saver.before {
+		delivered := from.time >= r.cutoff && !r.saver.draining
+		r.saver.addLocked(oldMessage{from.id, r.old[0], delivered})
+		r.old = r.old[1:]
+		return !delivered
+	}
 	switch {
 	case r.leaving:
 		r.stragglers++
 		r.enqueueLocked(gonsq.Requeue(from.id, 0))
-	case from.time < r.cutoff:
+	case from.time < r.cutoff, r.drainingLocked():
 		r.queued = wire.AppendFinish(r.queued, &from.id)
 	case r.wouldCrowdLocked(d, now):
 		r.enqueueLocked(gonsq.Requeue(from.id, r.node.brokerWait(d.DueAt.Sub(now), shortLead)))
@@ -158,6 +168,8 @@ func (r *reader) turnAwayLocked(d *driver.Delivery, from *stamp, now time.Time) 
 	}
 	return true
 }
+
+func (r *reader) drainingLocked() bool { return r.saver != nil && r.saver.draining }
 
 // wouldCrowdLocked reports whether a message that mq would hold for its last seconds
 // had better spend them in nsqd. RDY and mq's memory have caps, and due messages

@@ -74,6 +74,10 @@ func TestCloseHandsBackALastMessage(t *testing.T) {
 			var sent, requeued atomic.Bool
 			conn := openDriver(t, startStandIn(t, func(s standIn, command string) bool {
 				verb, argument, _ := strings.Cut(command, " ")
+				if verb == "SUB" && strings.Contains(argument, "_backlog") {
+					s.refuse("E_UNAUTHORIZED AUTH failed for SUB")
+					return false
+				}
 				if verb == comesBeforeReplyTo && !sent.Swap(true) {
 					s.deliver(id, "last")
 				}
@@ -93,7 +97,7 @@ func TestCloseHandsBackALastMessage(t *testing.T) {
 				}
 				return true
 			}))
-			r, in := receive(t, conn, mq.DeadLetterTopic("t", "g"), 10) // which takes one connection
+			r, in := receive(t, conn, mq.DeadLetterTopic("t", "g"), 10) // which then takes one connection
 			next(t, in)
 			must(t, r.Close(t.Context()))
 			if !requeued.Load() || len(in) > 0 {
@@ -138,11 +142,12 @@ func TestStatsCoverRetriesAndDeadLetters(t *testing.T) {
 	must(t, err)
 	publish(t, client, "t", "later", "later", "never", "slow")
 	eventually(t, "the counts are right", func() bool {
-		return count("t", "g") == driver.Stats{InFlight: 1, Delayed: 2} &&
+		return count("t", "g") == driver.Stats{InFlight: 1, Delayed: 2, Members: 1} &&
 			count("t", "offline") == driver.Stats{Ready: 4} &&
-			count(mq.DeadLetterTopic("t", "g"), "readers") == driver.Stats{Ready: 1} &&
-			count("t", "nobody") == driver.Stats{}
+			count(mq.DeadLetterTopic("t", "g"), "readers") == driver.Stats{Ready: 1}
 	})
+	_, err = open(t, n.URL+"?nsqd_http="+n.HTTPAddr).Purge(t.Context(), "t", "g")
+	wantError(t, err, mq.ErrUnsupported, "members hold")
 
 	groups, err := openDriver(t, n.Addr, "nsqd_http=http://"+n.HTTPAddr+"/").(driver.Inspector).Groups(t.Context(), "t")
 	if err != nil || !slices.Equal(groups, []string{"g", "offline"}) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -18,6 +19,7 @@ type receiver struct {
 	queues  []queue
 	intake  driver.Intake
 	workers driverkit.Workers[endpoint]
+	denied  atomic.Bool // the account may not read its backlog or label topic
 
 	mu      sync.Mutex // guards the sources' fields too
 	sources []*source  // replaced, never changed
@@ -36,6 +38,9 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	case driver.Shared:
 	case driver.Private:
 		r.queues = []queue{{intake.Topic, ephemeralName(intake.Group)}}
+		if c.TraitsOf(intake.Topic).NoGroups {
+			r.queues = append(r.queues, queue{labelTopic(intake.Address), r.queues[0].channel})
+		}
 	case driver.Ordered:
 		return nil, fmt.Errorf("%w: nsqd does not keep messages in order", driver.ErrUnsupported)
 	}
@@ -197,6 +202,9 @@ func (r *receiver) rebalanceLocked() {
 		})
 	}
 	for _, s := range r.sources {
+		if s.saver != nil && !s.saver.draining {
+			s.saver.noteRoomLocked(s.inFlight.count() >= s.share.limit)
+		}
 		s.flushLocked()
 	}
 }

@@ -17,7 +17,7 @@ import (
 // tells that from a node that never had the topic is the traces of its groups.
 func (c *cluster) isRetired(n *node, topic string) bool {
 	listed := n.listing.Load()
-	if listed == nil || listed.serves(topic) {
+	if listed == nil || listed.serves(topic) || isEphemeral(topic) {
 		return false
 	}
 	return slices.ContainsFunc(c.members(), func(other *node) bool { return other.listing.Load().serves(topic) }) &&

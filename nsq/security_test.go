@@ -108,7 +108,7 @@ func TestAuthSecret(t *testing.T) {
 	t.Parallel()
 	n := testbroker.StartNSQD(t, demandSecret(t, "^open"))
 	roundTrip(t, open(t, "nsq://:"+secret+"@"+n.Addr))
-	roundTrip(t, open(t, n.URL+"?broadcast_only=open-*&auth_secret="+secret), mq.WithBroadcast())
+	roundTrip(t, open(t, n.URL+"?auth_secret="+secret), mq.WithBroadcast())
 
 	_, err := tryOpen(t, n.URL)
 	wantError(t, err, mq.ErrDenied, "wants an auth secret")

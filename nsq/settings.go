@@ -40,6 +40,7 @@ const (
 	stockLookupdPort   = 4161
 	stockMaxMsgSize    = 1 << 20
 	stockMaxBodySize   = 5 << 20
+	stockMemQueueSize  = 10_000
 	stockMaxReqTimeout = time.Hour
 )
 

@@ -20,7 +20,8 @@ type source struct {
 	id     driver.Source
 	socket *wire.Conn
 	joined time.Time
-	cutoff int64 // what nsqd stamped earlier is not for us
+	cutoff int64  // what nsqd stamped earlier is not for us
+	saver  *saver // nil unless that must be saved
 
 	replies chan struct{} // CLS or a fence has been answered
 	ended   chan struct{} // closed when the reader has
@@ -84,7 +85,19 @@ func (s *source) readyLocked() int {
 	if s.leaving {
 		return 0
 	}
-	return min(s.pace.ready(s.inFlight.count(), s.share.limit), s.socket.Server.MaxReady)
+	limit := s.share.limit
+	if s.saver != nil {
+		limit = s.saver.limitLocked(limit)
+	}
+	return min(s.pace.ready(s.heldLocked(), limit), s.socket.Server.MaxReady)
+}
+
+// heldLocked returns how many messages count against RDY.
+func (s *source) heldLocked() int {
+	if s.saver != nil {
+		return s.inFlight.count() + s.saver.unfinished
+	}
+	return s.inFlight.count()
 }
 
 // flushLocked writes the queued commands and any new RDY. It lets go of mu meanwhile.
@@ -112,7 +125,7 @@ func (s *source) flushLocked() {
 }
 
 // mayBufferLocked reports whether nsqd could be sitting on a message for us.
-func (s *source) mayBufferLocked() bool { return s.ready > s.inFlight.count()+1 && s.pace.streaming }
+func (s *source) mayBufferLocked() bool { return s.ready > s.heldLocked()+1 && s.pace.streaming }
 
 func (s *source) watchForLullLocked(wait time.Duration) {
 	if s.lullWatched || !s.mayBufferLocked() {

@@ -13,7 +13,7 @@ import (
 	"github.com/mq/mq/driver/driverkit"
 )
 
-var errNoHTTP = fmt.Errorf("%w: nsqd counts messages only over HTTP; add the URL key %s=HOST:%d, or %s",
+var errNoHTTP = fmt.Errorf("%w: nsqd counts, lists and deletes only over HTTP; add the URL key %s=HOST:%d, or %s",
 	driver.ErrUnsupported, keyNSQDHTTP, stockHTTPPort, keyLookupd)
 
 // topicStats is one node's account of a topic.
@@ -28,12 +28,16 @@ type channelStats struct {
 	Depth    int64  `json:"depth"`
 	InFlight int64  `json:"in_flight_count"`
 	Deferred int64  `json:"deferred_count"`
+	Clients  int64  `json:"client_count"`
 }
 
 func (c *conn) Groups(ctx context.Context, topic string) ([]string, error) {
-	perNode, err := c.topicStats(ctx, topic)
+	perNode, err := askNodes(ctx, c, c.askAbout(topic))
 	if err != nil {
 		return nil, err
+	}
+	if !slices.ContainsFunc(perNode, func(t topicStats) bool { return t.Name != "" }) {
+		return nil, fmt.Errorf("%w: topic %s", driver.ErrNotFound, topic)
 	}
 	var groups []string
 	for _, t := range perNode {
@@ -53,49 +57,77 @@ func (t topicStats) groups() (names []string) {
 
 func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, error) {
 	var stats driver.Stats
+	exists := false
 	for _, q := range c.queuesOf(group) {
-		perNode, err := c.topicStats(ctx, q.topic)
+		perNode, err := askNodes(ctx, c, c.askAbout(q.topic))
 		if err != nil {
 			return driver.Stats{}, err
 		}
 		for _, t := range perNode {
-			i := slices.IndexFunc(t.Channels, func(channel channelStats) bool { return channel.Name == q.channel })
-			if i >= 0 {
-				stats.Ready += t.Channels[i].Depth
-				stats.InFlight += t.Channels[i].InFlight
-				stats.Delayed += t.Channels[i].Deferred
-			}
-			// What the topic has not handed on yet is the group's too.
-			if i >= 0 || q.topic == c.topicFor(group) {
+			channel, all := c.partOf(group, t)
+			stats.Ready += channel.Depth
+			stats.InFlight += channel.InFlight
+			stats.Delayed += channel.Deferred
+			if all || channel.Name != "" { // what the topic has not handed on yet is the group's too
 				stats.Ready += t.Depth
 			}
+			if q.topic == group.Topic { // a member is connected to every node
+				exists, stats.Members = exists || all || channel.Name != "", max(stats.Members, channel.Clients)
+			}
 		}
+	}
+	if !exists {
+		return driver.Stats{}, fmt.Errorf("%w: group %s of topic %s", driver.ErrNotFound, group.Group, group.Topic)
 	}
 	return stats, nil
 }
 
-// topicStats asks every node, since a count that left one out would be wrong.
-func (c *conn) topicStats(ctx context.Context, topic string) ([]topicStats, error) {
+// partOf returns a group's channel in one of its topics, if it has one. all says that
+// what the topic itself holds is for this group alone.
+func (c *conn) partOf(group driver.Address, t topicStats) (channel channelStats, all bool) {
+	if i := slices.IndexFunc(t.Channels, func(channel channelStats) bool { return channel.Name == group.Group }); i >= 0 {
+		channel = t.Channels[i]
+	}
+	return channel, t.Name == c.topicFor(group) || t.Name == backlogTopic(group.Topic) && len(t.Channels) == 0
+}
+
+// askNodes needs every node's answer, since a count that left one out would be wrong.
+func askNodes[A any](ctx context.Context, c *conn, ask func(context.Context, url.URL) (A, error)) ([]A, error) {
 	ctx, cancel := c.tasks.Bind(ctx)
 	defer cancel()
 	if !c.knowsHTTP() {
 		return nil, errNoHTTP
 	}
-	return driverkit.AskAll(ctx, c.webServers(), driverkit.Forever, c.askAbout(topic))
+	servers := c.webServers()
+	if len(servers) == 0 {
+		return nil, fmt.Errorf("%w: no nsqlookupd has listed an nsqd", driver.ErrUnavailable)
+	}
+	answers, err := driverkit.AskAll(ctx, servers, driverkit.Forever, ask)
+	if err != nil {
+		return nil, err
+	}
+	return answers, nil
 }
 
-// askAbout returns the question for the nodes' HTTP servers.
-func (c *cluster) askAbout(topic string) func(context.Context, url.URL) (topicStats, error) {
+// askStats returns the question that gets an nsqd's account of a topic, or with "" of all.
+func (c *cluster) askStats(topic string) func(context.Context, url.URL) ([]topicStats, error) {
 	type reply struct {
 		Topics []topicStats `json:"topics"`
 	}
 	query := url.Values{"format": {"json"}, "topic": {topic}, "include_clients": {"false"}, "include_mem": {"false"}}
-	return func(ctx context.Context, server url.URL) (topicStats, error) {
+	return func(ctx context.Context, server url.URL) ([]topicStats, error) {
 		r, err := getJSON[reply](ctx, c.web, server, "stats", query, driver.Secret{})
-		if len(r.Topics) == 0 {
+		return r.Topics, err
+	}
+}
+
+func (c *cluster) askAbout(topic string) func(context.Context, url.URL) (topicStats, error) {
+	return func(ctx context.Context, server url.URL) (topicStats, error) {
+		topics, err := c.askStats(topic)(ctx, server)
+		if len(topics) == 0 {
 			return topicStats{}, err
 		}
-		return r.Topics[0], err
+		return topics[0], err
 	}
 }
 

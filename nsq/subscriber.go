@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/url"
 	"sync"
+	"time"
 
 	"github.com/mq/mq/driver"
 )
@@ -20,12 +21,13 @@ type endpoint struct {
 type subscriber struct {
 	*receiver
 	endpoint
-	source *source // nil while there is nothing to subscribe to
-	tried  bool
+	source    *source // nil while there is nothing to subscribe to
+	tried     bool
+	forbidden bool // the account may not read this queue, and can do without
 
 	// These are for a private receiver.
-	cutoff    int64
-	groupless *url.URL // the node's HTTP server, if the topic has no group there
+	cutoff, joinedAt int64    // on the node's clock; see [subscriber.findCutoff]
+	server           *url.URL // the node's HTTP server, if it was asked
 }
 
 func (w *subscriber) Connect(ctx context.Context) error {
@@ -41,14 +43,22 @@ func (w *subscriber) Connect(ctx context.Context) error {
 			return err
 		}
 	}
+	var saver *saver
 	if w.private() {
-		if err := w.preparePrivate(ctx); err != nil {
+		var err error
+		if saver, err = w.preparePrivate(ctx); err != nil {
 			return err
 		}
 	}
 	login := w.conn.login()
 	login.MsgTimeout, login.OutputBuffer = w.conn.terms.lease, w.conn.outputBuffer
 	socket, err := w.node.subscribe(ctx, login, w.queue)
+	if isDenied(err) && w.isOptional() {
+		w.forbidden = true
+		w.denied.Store(true)
+		w.conn.Logger.Info("mq: going on without a topic that this account may not read", "error", err)
+		return nil
+	}
 	if err != nil {
 		return err
 	}
@@ -56,12 +66,20 @@ func (w *subscriber) Connect(ctx context.Context) error {
 		w.node.noteCutOff(w.intake.Address, false)
 	}
 	w.source = newSource(w.receiver, w.endpoint, socket, w.cutoff)
+	w.source.saver = saver
 	w.add(w.source)
 	return nil
 }
 
+func (w *subscriber) isOptional() bool {
+	return w.queue.topic == backlogTopic(w.intake.Topic) || isEphemeral(w.queue.topic)
+}
+
 func (w *subscriber) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
 	s := w.source
+	if w.forbidden {
+		<-quit
+	}
 	if s == nil {
 		w.awaitReturn(quit)
 		return nil
@@ -73,6 +91,9 @@ func (w *subscriber) Serve(ctx context.Context, quit <-chan struct{}) (err error
 		_ = s.close((&reader{source: s}).run())
 		close(s.ended)
 	})
+	if s.saver != nil {
+		running.Go(func() { s.saveBacklog(ctx) })
+	}
 	w.rebalance()
 
 	select {
@@ -91,15 +112,21 @@ func (w *subscriber) Serve(ctx context.Context, quit <-chan struct{}) (err error
 }
 
 func (w *subscriber) leave(ctx context.Context) error {
-	defer func() { _ = w.source.close(errClosed) }()
-	ctx, cancel := context.WithTimeout(ctx, w.conn.WriteTimeout)
-	defer cancel()
-	defer context.AfterFunc(ctx, func() { _ = w.source.close(ctx.Err()) })()
-	if err := w.source.leave(ctx); err != nil {
-		return err
+	s, timeout := w.source, w.conn.WriteTimeout
+	defer func() { _ = s.close(errClosed) }()
+	stuck := time.AfterFunc(timeout, func() { _ = s.close(context.DeadlineExceeded) })
+	defer stuck.Stop()
+	if s.saver == nil {
+		return s.leave(ctx)
 	}
-	w.deletePrivateChannel(ctx)
-	return nil
+	err := s.drain(ctx, func() { stuck.Reset(timeout) })
+	if err == nil {
+		err = s.leave(ctx)
+	}
+	if err == nil {
+		w.deletePrivateChannel(ctx)
+	}
+	return err
 }
 
 // isFatal reports whether a subscriber's failure is a mistake, which waiting will not mend.

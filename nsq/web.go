@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/url"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -47,9 +48,9 @@ func getJSON[T any](ctx context.Context, w *web, server url.URL, path string, qu
 	return callJSON[T](ctx, w, http.MethodGet, server, path, query, token)
 }
 
-// post has nsqd do something. It answers with no body.
-func (w *web) post(ctx context.Context, server url.URL, path string, query url.Values) error {
-	_, err := callJSON[struct{}](ctx, w, http.MethodPost, server, path, query, driver.Secret{})
+// post has a server do something. It answers with no body.
+func (w *web) post(ctx context.Context, server url.URL, path string, query url.Values, token driver.Secret) error {
+	_, err := callJSON[struct{}](ctx, w, http.MethodPost, server, path, query, token)
 	return err
 }
 
@@ -89,9 +90,13 @@ func callJSON[T any](ctx context.Context, w *web, method string, server url.URL,
 			return callJSON[T](ctx, w, method, server, path, query, token)
 		}
 		return reply, fmt.Errorf("%w: %s %v: status %d", driver.ErrDenied, method, target, response.StatusCode)
-	default:
-		return reply, fmt.Errorf("%w: %s %v: status %d", driver.ErrUnavailable, method, target, response.StatusCode)
+	case http.StatusNotFound:
+		var problem struct{ Message string } // NOT_FOUND alone is for an unknown path
+		if body.Decode(&problem) == nil && strings.HasSuffix(problem.Message, "_NOT_FOUND") {
+			return reply, fmt.Errorf("%w: %s %v: %s", driver.ErrNotFound, method, target, problem.Message)
+		}
 	}
+	return reply, fmt.Errorf("%w: %s %v: status %d", driver.ErrUnavailable, method, target, response.StatusCode)
 }
 
 func (w *web) close() { w.transport.CloseIdleConnections() }
