@@ -20,8 +20,8 @@ import (
 	"github.com/mq/mq/nsq"
 )
 
-// patience is how long a test waits for what should happen at once.
-const patience = 30 * time.Second
+// longWait is how long a test waits for what should happen at once.
+const longWait = 30 * time.Second
 
 func must(t *testing.T, err error) {
 	t.Helper()
@@ -39,7 +39,7 @@ func wantError(t *testing.T, err, want error, mention string) {
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(longWait); !holds(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting until %s", what)
 		}
@@ -51,7 +51,7 @@ func next[T any](t *testing.T, from <-chan T) T {
 	select {
 	case value := <-from:
 		return value
-	case <-time.After(patience):
+	case <-time.After(longWait):
 		t.Fatal("nothing arrived")
 		panic("unreachable")
 	}
@@ -138,7 +138,7 @@ func openDriver(t *testing.T, address string, params ...string) driver.Conn {
 	t.Helper()
 	cfg := driver.Config{
 		Hosts: strings.Split(address, ","), Params: driver.Params{}, Logger: logger(t), Dial: new(net.Dialer).DialContext,
-		DialTimeout: patience, WriteTimeout: patience, Heartbeat: 10 * time.Second, Traits: stored.Traits,
+		DialTimeout: longWait, WriteTimeout: longWait, Heartbeat: 10 * time.Second, Traits: stored.Traits,
 	}
 	for _, param := range params {
 		key, value, _ := strings.Cut(param, "=")
@@ -170,7 +170,7 @@ func counter(t *testing.T, n *testbroker.NSQD) func(topic, group string) driver.
 
 func publishStock(address, topic string, bodies ...[]byte) error {
 	config := gonsq.NewConfig()
-	config.DialTimeout, config.WriteTimeout = patience, patience
+	config.DialTimeout, config.WriteTimeout = longWait, longWait
 	producer, err := gonsq.NewProducer(address, config)
 	if err != nil {
 		return err

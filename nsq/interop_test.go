@@ -19,7 +19,7 @@ import (
 func consumeStock(t *testing.T, address, topic, channel string) arrivals {
 	t.Helper()
 	config := gonsq.NewConfig()
-	config.DialTimeout, config.WriteTimeout = patience, patience
+	config.DialTimeout, config.WriteTimeout = longWait, longWait
 	consumer, err := gonsq.NewConsumer(topic, channel, config)
 	must(t, err)
 	consumer.SetLogger(nil, gonsq.LogLevelError)
