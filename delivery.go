@@ -91,6 +91,15 @@ func (d *Delivery) requeue(delay time.Duration, backOff bool) error {
 	return d.state().Answer(consume.Outcome{Action: consume.Requeue, Delay: delay}, backOff)
 }
 
+// Snooze brings the message back after delay, at no cost in attempts. It is [Snooze]
+// for a handler that answers after it has returned.
+func (d *Delivery) Snooze(delay time.Duration) error {
+	if err := consume.CheckDelay(delay); err != nil {
+		return err
+	}
+	return d.state().Answer(consume.Outcome{Action: consume.Snooze, Delay: delay}, false)
+}
+
 // Reject dead-letters the message now, with a reason.
 func (d *Delivery) Reject(reason error) error {
 	return d.state().Answer(consume.Outcome{Action: consume.Reject, Err: reason}, true)

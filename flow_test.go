@@ -187,7 +187,7 @@ func TestWaitingMessagesAreBoundedInBytes(t *testing.T) {
 			withRig(t, func(t *testing.T, r *rig) {
 				var next atomic.Int64
 				release := make(chan struct{})
-				handle := func(_ context.Context, d *mq.Delivery) error {
+				handle := mq.HandlerFunc(func(_ context.Context, d *mq.Delivery) error {
 					if len(d.Body) == size {
 						<-release
 					}
@@ -195,7 +195,7 @@ func TestWaitingMessagesAreBoundedInBytes(t *testing.T) {
 						t.Errorf("%s came as number %d", d.ID, n)
 					}
 					return nil
-				}
+				})
 				if one := mq.WithConcurrency(1); mode == "batch" {
 					r.started(r.SubscribeBatch(t.Context(), "jobs", "workers", func(ctx context.Context, b *mq.Batch) error {
 						for _, d := range b.Deliveries {
@@ -205,7 +205,7 @@ func TestWaitingMessagesAreBoundedInBytes(t *testing.T) {
 					}, one))
 				} else {
 					opt := map[string]mq.SubscribeOption{"ordered": mq.WithOrdering(), "broadcast": mq.WithBroadcast()}[mode]
-					r.started(r.Subscribe(t.Context(), "jobs", "workers", mq.HandlerFunc(handle), one, opt))
+					r.started(r.Subscribe(t.Context(), "jobs", "workers", handle, one, opt))
 				}
 				before := liveBytes()
 				for i := range 1000 + large {

@@ -81,8 +81,8 @@ func TestSuspectThatHangsStopsNothingForLong(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := &stub{}
 		s.subscribe(t, work)
-		s.current().Deliver([]driver.Delivery{{Message: job("", "1h"), Receipt: driver.Receipt{Tag: 9}, Redeliveries: 30}})
-		s.deliver(job("", "1s"))
+		s.current().Deliver([]driver.Delivery{{Message: job("1h"), Receipt: driver.Receipt{Tag: 9}, Redeliveries: 30}})
+		s.deliver(job("1s"))
 		time.Sleep(time.Minute)
 		s.expect(t, "acknowledged", &s.acked, 1)
 		time.Sleep(time.Hour)

@@ -145,8 +145,13 @@ func (m *Message) Validate(topic string) error {
 }
 
 func (m *Message) validate(topic string, now time.Time) error {
-	if err := cmp.Or(driver.CheckName("topic", topic), checkField("ID", m.ID), checkField("key", m.Key), checkField("tag", m.Tag)); err != nil {
+	if err := driver.CheckName("topic", topic); err != nil {
 		return err
+	}
+	if err := checkField("ID", m.ID); err != nil || m.Key != "" || m.Tag != "" {
+		if err := cmp.Or(err, checkField("key", m.Key), checkField("tag", m.Tag)); err != nil {
+			return err
+		}
 	}
 	if len(m.Headers) > 0 {
 		if err := checkHeaders(m.Headers); err != nil {

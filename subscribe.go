@@ -41,15 +41,6 @@ func (c *Client) subscribe(ctx context.Context, cfg consume.Config) (Subscriptio
 	return subscription{s}, nil
 }
 
-// Snooze brings the message back after delay, at no cost in attempts. It is [Snooze]
-// for a handler that answers after it has returned.
-func (d *Delivery) Snooze(delay time.Duration) error {
-	if err := consume.CheckDelay(delay); err != nil {
-		return err
-	}
-	return d.state().Answer(consume.Outcome{Action: consume.Snooze, Delay: delay}, false)
-}
-
 func subscriptionOf(topic, group string, opts []SubscribeOption) (consume.Config, error) {
 	queue, nameErr := stored.Queue(topic, group)
 	cfg := consume.NewConfig(queue, nil)

@@ -20,13 +20,13 @@ func work(_ context.Context, d *mq.Delivery) error {
 	return err
 }
 
-func job(key, took string) driver.Message { return driver.Message{Key: key, Body: []byte(took)} }
+func job(took string) driver.Message { return driver.Message{Body: []byte(took)} }
 
 func TestWithdrawWaitsForStartedMessagesOnly(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := &stub{}
 		s.subscribe(t, work, mq.WithConcurrency(1))
-		s.deliver(job("", "1s"), job("", "1s"))
+		s.deliver(job("1s"), job("1s"))
 		synctest.Wait()
 
 		start := time.Now()
@@ -43,7 +43,7 @@ func TestLeaseOfTheGroupIsRenewedInTime(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := &stub{caps: driver.Capabilities{Lease: time.Hour}, groupLease: 4 * time.Second}
 		s.subscribe(t, work)
-		s.deliver(job("", "10s"))
+		s.deliver(job("10s"))
 		time.Sleep(3 * time.Second)
 		s.expect(t, "extended", &s.extended, 1)
 	})
@@ -62,7 +62,7 @@ func TestLeasesAreRenewedAndEndBeforeTheCap(t *testing.T) {
 			return nil
 		}, mq.WithConcurrency(1))
 		start := time.Now()
-		s.deliver(job("", ""), job("", ""))
+		s.deliver(job(""), job(""))
 
 		time.Sleep(30 * time.Second)
 		s.expect(t, "extended", &s.extended, 1, 2)

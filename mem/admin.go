@@ -75,7 +75,7 @@ func (c *conn) Stats(_ context.Context, group driver.Address) (stats driver.Stat
 	err = c.withGroup(group, func(_ *topic, q *queue) {
 		stats = driver.Stats{Ready: int64(q.ready.Len()), Delayed: int64(len(q.delayed)), Members: int64(len(q.members))}
 		for _, m := range q.members {
-			stats.InFlight += int64(len(m.inFlight))
+			stats.InFlight += int64(m.inFlight.len())
 		}
 		if q.ready.Len() > 0 {
 			stats.Oldest = cmp.Or(q.ready.Front().DueAt, q.ready.Front().Timestamp)

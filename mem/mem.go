@@ -100,7 +100,7 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	} else if q = t.group(intake.Group); q.joined && q.mode != intake.Mode {
 		return nil, errOtherMode
 	}
-	m := &member{conn: c, topic: t, queue: q, inbox: inbox, guest: intake.Guest, window: intake.Window, inFlight: map[uint64]entry{}}
+	m := &member{conn: c, topic: t, queue: q, inbox: inbox, guest: intake.Guest, window: intake.Window}
 	c.members[m] = struct{}{}
 	if q.joined = q.joined || !intake.Guest; q.joined || len(q.members) == 0 {
 		q.mode = intake.Mode

@@ -2,7 +2,6 @@ package mem
 
 import (
 	"context"
-	"maps"
 	"slices"
 
 	"github.com/mq/mq/driver"
@@ -16,8 +15,7 @@ type member struct {
 	inbox    driver.Inbox
 	guest    bool
 	window   int
-	inFlight map[uint64]entry
-	lastTag  uint64
+	inFlight inFlight
 	source   driver.Source
 	// rewinding says that source is being withdrawn.
 	rewinding bool
@@ -27,7 +25,7 @@ func (m *member) room() int {
 	if m.rewinding {
 		return 0
 	}
-	return m.window - len(m.inFlight)
+	return m.window - m.inFlight.len()
 }
 
 func (m *member) Addressable() bool { return true }
@@ -36,8 +34,7 @@ func (m *member) Ack(receipts []driver.Receipt) {
 	m.conn.mu.Lock()
 	defer m.conn.mu.Unlock()
 	for _, r := range receipts {
-		if e, held := m.inFlight[r.Tag]; held {
-			delete(m.inFlight, r.Tag)
+		if e, held := m.inFlight.take(r.Tag); held {
 			e.acknowledge()
 		}
 	}
@@ -54,8 +51,7 @@ func (m *member) Release(receipts []driver.Receipt) {
 }
 
 func (m *member) giveBack(tag uint64) {
-	if e, held := m.inFlight[tag]; held {
-		delete(m.inFlight, tag)
+	if e, held := m.inFlight.take(tag); held {
 		if m.queue.mode != driver.Ordered { // only a crash counts there, and none outlives the broker
 			e.redeliveries++
 		}
@@ -98,7 +94,7 @@ func (m *member) Rewind(source driver.Source) {
 
 // giveBackAll puts what m holds at the front of the queue, in order.
 func (m *member) giveBackAll() {
-	for _, tag := range slices.Backward(slices.Sorted(maps.Keys(m.inFlight))) {
+	for _, tag := range slices.Backward(m.inFlight.tags()) {
 		m.giveBack(tag)
 	}
 }

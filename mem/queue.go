@@ -65,9 +65,7 @@ func (q *queue) dispatch() {
 func (q *queue) deliver(m *member, count int) {
 	for range count {
 		e := q.ready.PopFront()
-		m.lastTag++
-		m.inFlight[m.lastTag] = e
-		d := driver.Delivery{Message: e.Message, Receipt: driver.Receipt{Source: m.source, Tag: m.lastTag}, Redeliveries: e.redeliveries}
+		d := driver.Delivery{Message: e.Message, Receipt: driver.Receipt{Source: m.source, Tag: m.inFlight.add(e)}, Redeliveries: e.redeliveries}
 		d.Body = bytes.Clone(d.Body)
 		q.batch = append(q.batch, d)
 	}

@@ -20,7 +20,7 @@ func administered(run func(*trial, *client)) func(*trial) {
 	}
 }
 
-func (c *client) awaitStats(topic, group, what string, holds func(mq.GroupStats) bool) {
+func (c *client) awaitStats(topic, what string, holds func(mq.GroupStats) bool) {
 	c.t.Helper()
 	var stats []mq.GroupStats
 	defer func() {
@@ -30,7 +30,7 @@ func (c *client) awaitStats(topic, group, what string, holds func(mq.GroupStats)
 	}()
 	c.t.until(what, func() bool {
 		var err error
-		stats, err = c.Stats(c.t.ctx, topic, group)
+		stats, err = c.Stats(c.t.ctx, topic, billing)
 		c.t.must(err, "Stats")
 		return holds(stats[0])
 	})
@@ -73,7 +73,7 @@ func unknownNamesAreNotFound(t *trial, c *client) {
 func peekingChangesNothing(t *trial, c *client) {
 	topic := c.newTopic(billing)
 	ids := c.publish(topic, numbered("order", 8)...)
-	c.awaitStats(topic, billing, "all are ready", func(s mq.GroupStats) bool { return s.Ready == 8 })
+	c.awaitStats(topic, "all are ready", func(s mq.GroupStats) bool { return s.Ready == 8 })
 	for round := range 22 {
 		want := []int{3, 8}[min(round, 1)]
 		found, err := c.Peek(t.ctx, topic, billing, want)
@@ -98,17 +98,17 @@ func statsCountMembersAndRetries(t *trial, c *client) {
 	g.join(other, retryAfter(time.Hour))
 	g.await(c.publish(g.topic, numbered("order", 5)...)...)
 	told := func(got, want int64) bool { return got == want || got == -1 }
-	c.awaitStats(g.topic, billing, "the retries wait", func(s mq.GroupStats) bool {
+	c.awaitStats(g.topic, "the retries wait", func(s mq.GroupStats) bool {
 		return s.Ready == 0 && s.OldestAge == 0 && told(s.InFlight, 0) && told(s.Delayed, 5) && told(s.Members, 2)
 	})
 	t.shutDown(other)
-	c.awaitStats(g.topic, billing, "one member is left", func(s mq.GroupStats) bool { return told(s.Members, 1) })
+	c.awaitStats(g.topic, "one member is left", func(s mq.GroupStats) bool { return told(s.Members, 1) })
 }
 
 func purgeEmptiesOneGroup(t *trial, c *client) {
 	topic := c.newTopic(billing, audit)
 	ids := c.publish(topic, numbered("order", 30)...)
-	c.awaitStats(topic, billing, "all are ready", func(s mq.GroupStats) bool { return s.Ready == 30 && s.OldestAge != 0 })
+	c.awaitStats(topic, "all are ready", func(s mq.GroupStats) bool { return s.Ready == 30 && s.OldestAge != 0 })
 	if n, err := c.Purge(t.ctx, topic, billing); n != 30 || err != nil {
 		t.Fatalf("Purge returned %d and %v, want 30", n, err)
 	}

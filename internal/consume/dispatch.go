@@ -9,12 +9,16 @@ import (
 	"github.com/mq/mq/internal/wait"
 )
 
+// attemptsAtOnce are allocated together, which costs less than one by one.
+const attemptsAtOnce = 14
+
 // dispatcher is the part of a subscription that gives messages to workers.
 type dispatcher struct {
-	ready    list.List[lease]
-	keys     map[string]*keyQueue
-	keyLimit int
-	started  int // attempts that have no answer yet
+	ready         list.List[lease]
+	keys          map[string]*keyQueue
+	spareAttempts []Attempt
+	keyLimit      int
+	started       int // attempts that have no answer yet
 
 	work           sync.Cond
 	workers        int
@@ -134,10 +138,13 @@ func (s *Subscription) stopWorkers() {
 
 // startLocked begins an attempt on l, and fills in the handler's message.
 func (s *Subscription) startLocked(l *lease, msg *driver.Message) *Attempt {
-	a := &Attempt{
-		sub: s, session: l.session, source: l.Receipt.Source, lease: l,
-		id: l.ID, number: l.Attempts + 1, times: untimed,
+	if len(s.spareAttempts) == 0 {
+		s.spareAttempts = make([]Attempt, min(s.ready.Len()+1, attemptsAtOnce))
 	}
+	a := &s.spareAttempts[0]
+	s.spareAttempts = s.spareAttempts[1:]
+	a.sub, a.session, a.source, a.lease = s, l.session, l.Receipt.Source, l
+	a.id, a.number, a.times = l.ID, l.Attempts+1, untimed
 	if !l.DueAt.IsZero() || s.Timeout > 0 {
 		a.times = &times{dueAt: l.DueAt}
 	}

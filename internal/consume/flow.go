@@ -30,7 +30,7 @@ const (
 // slots, the prefetch, and headroom for the messages that are set aside because they
 // wait for their time or their key, all cut to the number that fits in memory.
 type flow struct {
-	prefetch
+	prefetch     prefetch
 	answersLater bool // a handler has returned with its message unanswered
 	limitedSlots int  // how many a limiter has let run at once
 
@@ -124,7 +124,7 @@ func (s *Subscription) reviewLocked() {
 	if next := s.ready.Front(); next != nil && !s.restingLocked() {
 		now.waited = s.clock - next.readyAt
 	}
-	overdue := s.review(now)
+	overdue := s.prefetch.review(now)
 	s.prefetch.size = min(s.prefetch.size, s.maxWindow)
 	if overdue && s.Mode == driver.Shared && !s.Raw || s.peakAside <= s.headroom/8 && now.elapsed >= reviewEvery {
 		s.headroom = s.aside

@@ -76,7 +76,7 @@ func (s *Subscription) postponeLocked(l *lease, now time.Time) {
 	canDefer := se.deferrer != nil && s.Mode != driver.Ordered && (l.Redeliveries < redeliveriesToCopy || s.Mode == driver.Private)
 	switch {
 	case soon, s.Mode == driver.Private && !canDefer:
-		s.holdUntilLocked(l, l.DueAt, true, func() {
+		s.holdUntilLocked(l, l.DueAt, func() {
 			// A timer and the wall clock can drift apart.
 			if now := time.Now(); l.DueAt.After(now) {
 				s.postponeLocked(l, now)
@@ -104,11 +104,11 @@ func (s *Subscription) leaveUnreadLocked(l *lease) {
 	until := time.Now().Add(copyBackoff.After(l.Redeliveries + 1))
 	switch {
 	case s.Mode == driver.Ordered, s.Raw:
-		s.holdUntilLocked(l, time.Time{}, true, nil)
+		s.holdUntilLocked(l, time.Time{}, nil)
 	case l.session.deferrer != nil:
 		s.deferToLocked(l, until.Add(s.broker.Caps.DelayMargin))
 	default:
-		s.holdUntilLocked(l, until, true, func() { s.releaseLocked(l) })
+		s.holdUntilLocked(l, until, func() { s.releaseLocked(l) })
 	}
 }
 

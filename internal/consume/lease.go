@@ -94,7 +94,7 @@ func (l *lease) dropBody() {
 func (l *lease) unstarted() bool { return l.attempt == nil && l.copy == nil }
 
 // holdUntilLocked calls then, with the mutex held, unless l ends first. A zero time is never.
-func (s *Subscription) holdUntilLocked(l *lease, until time.Time, aside bool, then func()) {
+func (s *Subscription) holdUntilLocked(l *lease, until time.Time, then func()) {
 	l.waited = true
 	h := new(hold)
 	if l.hold = h; l.bodyDropped {
@@ -102,7 +102,7 @@ func (s *Subscription) holdUntilLocked(l *lease, until time.Time, aside bool, th
 	} else {
 		s.countBytesLocked(l, l.Size()+leaseBytes)
 	}
-	s.setAsideLocked(l, aside && (l.bodyDropped || s.Mode == driver.Ordered || s.canHoldAsideLocked()))
+	s.setAsideLocked(l, l.bodyDropped || s.Mode == driver.Ordered || s.canHoldAsideLocked())
 	if !until.IsZero() {
 		h.timer = time.AfterFunc(time.Until(until), func() {
 			s.mu.Lock()

@@ -81,7 +81,7 @@ func (s *Subscription) settleLocked(l *lease, r Outcome, reason string) {
 		s.copyBackLocked(l)
 	case r.Action == Keep:
 		l.dropBody() // there may be very many
-		s.holdUntilLocked(l, time.Time{}, true, nil)
+		s.holdUntilLocked(l, time.Time{}, nil)
 	case r.Action == Reject && !stored.IsDeadLetterTopic(s.Queue.Topic):
 		s.deadLetterLocked(l, reason)
 	case s.retriesInPlace():
@@ -104,13 +104,13 @@ func (s *Subscription) waitHereLocked(l *lease, until time.Time) {
 	}
 	switch {
 	case s.Mode != driver.Shared || s.canHoldAsideLocked():
-		s.holdUntilLocked(l, until, true, func() { s.resumeLocked(l) })
+		s.holdUntilLocked(l, until, func() { s.resumeLocked(l) })
 	case l.session.deferrer != nil && !s.retriesInPlace():
 		s.deferToLocked(l, until)
 	default:
 		s.setAsideLocked(l, false)
 		l.dropBody()
-		s.holdUntilLocked(l, until, true, func() { s.handBackLocked(l) })
+		s.holdUntilLocked(l, until, func() { s.handBackLocked(l) })
 	}
 }
 

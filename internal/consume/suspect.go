@@ -64,7 +64,7 @@ func (s *Subscription) awaitTurnLocked(l *lease) {
 			})
 		}
 	}
-	s.holdUntilLocked(l, time.Now().Add(turnGap+rand.N(turnSpread)), true, func() { s.takeTurnLocked(l) })
+	s.holdUntilLocked(l, time.Now().Add(turnGap+rand.N(turnSpread)), func() { s.takeTurnLocked(l) })
 }
 
 func (s *Subscription) takeTurnLocked(l *lease) {

@@ -101,9 +101,10 @@ func (sc *Scan) Run(ctx context.Context) (int, error) {
 
 // List shows up to limit messages, or with 0 all, on the caller's goroutine and until
 // show returns false. It takes none.
-func (sc *Scan) List(ctx context.Context, limit int, show func(*driver.Message) bool) (err error) {
+func (sc *Scan) List(ctx context.Context, limit int, show func(*driver.Message) bool) error {
 	ctx, stop := context.WithCancel(ctx)
-	found, ended := make(chan driver.Message), make(chan error, 1)
+	found, ended := make(chan driver.Message), make(chan struct{})
+	var failure error
 	sc.limit = limit
 	sc.Visit = func(_ context.Context, m *driver.Message) (bool, error) {
 		select {
@@ -114,8 +115,7 @@ func (sc *Scan) List(ctx context.Context, limit int, show func(*driver.Message) 
 	}
 	go func() {
 		defer close(ended)
-		_, err := sc.Run(ctx)
-		ended <- err
+		_, failure = sc.Run(ctx)
 	}()
 	defer func() { stop(); <-ended }()
 	for {
@@ -124,8 +124,8 @@ func (sc *Scan) List(ctx context.Context, limit int, show func(*driver.Message) 
 			if !show(&m) {
 				return nil
 			}
-		case err := <-ended:
-			return err
+		case <-ended:
+			return failure
 		}
 	}
 }

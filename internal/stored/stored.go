@@ -6,7 +6,6 @@ package stored
 import (
 	"cmp"
 	"encoding/binary"
-	"encoding/hex"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -126,12 +125,21 @@ func DeadLetterOf(m driver.Message, from driver.Address, reason string) *driver.
 
 // NewID returns 128 random bits in hexadecimal.
 func NewID() string {
-	var random [16]byte
-	binary.LittleEndian.PutUint64(random[:8], rand.Uint64())
-	binary.LittleEndian.PutUint64(random[8:], rand.Uint64())
 	var text [32]byte
-	hex.Encode(text[:], random[:])
+	for i := 0; i < len(text); i += 16 {
+		random := rand.Uint64()
+		binary.LittleEndian.PutUint64(text[i:], hexDigits(random))
+		binary.LittleEndian.PutUint64(text[i+8:], hexDigits(random>>4))
+	}
 	return string(text[:])
+}
+
+// hexDigits spells the low half of each byte, all eight at once.
+func hexDigits(bytes uint64) uint64 {
+	const each = 0x0101010101010101
+	values := bytes & (15 * each)
+	letters := (values + 6*each) >> 4 & each
+	return values + '0'*each + letters*('a'-'0'-10)
 }
 
 // ErrorText makes an error fit in a header. It runs the user's code.

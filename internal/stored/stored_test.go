@@ -54,3 +54,24 @@ func TestLibraryHeadersFitTheReservedRoom(t *testing.T) {
 		t.Errorf("they take %d bytes of %d", worst.Size(), ReservedSize)
 	}
 }
+
+func TestIDsUseEveryHexDigitInEveryPlace(t *testing.T) {
+	var seen [32]map[byte]bool
+	for i := range seen {
+		seen[i] = map[byte]bool{}
+	}
+	for range 2000 {
+		id := NewID()
+		if strings.Trim(id, "0123456789abcdef") != "" || len(id) != len(seen) {
+			t.Fatalf("got %q", id)
+		}
+		for i := range seen {
+			seen[i][id[i]] = true
+		}
+	}
+	for i, digits := range seen {
+		if len(digits) != 16 {
+			t.Errorf("place %d had %d digits", i, len(digits))
+		}
+	}
+}
