@@ -45,7 +45,7 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 	if err != nil {
 		return err
 	}
-	if err := c.annex.ensure(ctx, p.resources); err != nil {
+	if err := c.auxiliary.ensure(ctx, p.resources); err != nil {
 		return classify(err)
 	}
 	var declaring sync.WaitGroup
@@ -54,7 +54,7 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 	for first := range failures {
 		declaring.Go(func() {
 			for i := first; i < len(rungs) && failures[first] == nil; i += maxStarting {
-				failures[first] = c.annex.ensure(ctx, rung(rungs[i]))
+				failures[first] = c.auxiliary.ensure(ctx, rung(rungs[i]))
 			}
 		})
 	}
@@ -102,6 +102,11 @@ func (p *plan) add(resources ...resource) {
 }
 
 func (p *plan) publishes(l *layout, to driver.Address) {
+	if topic := l.topic(to.Topic); l.traits(to.Topic).NoGroups {
+		p.add(append(topic.needs, labelExchange(topic), bypassBacklog(topic))...)
+		allow(p.write, topic.exchange, labelExchange(topic).name)
+		return
+	}
 	_, backlog := l.backlog(to.Topic)
 	place := l.place(to)
 	relay, relaying := place.relay()
@@ -122,7 +127,7 @@ func (p *plan) receives(l *layout, intake driver.Intake) {
 		own := regexp.QuoteMeta(privatePrefix(topic)) + ".*"
 		p.configure[own], p.write[own], p.read[own] = true, true, true
 		allow(p.read, topic.exchange)
-		if !listenersOnly(intake.Topic) {
+		if !l.traits(intake.Topic).NoGroups {
 			p.add(l.broadcastRelay(topic)...)
 			p.looksAt(broadcastName(topic))
 			allow(p.write, broadcastName(topic))
@@ -139,14 +144,14 @@ func (p *plan) receives(l *layout, intake driver.Intake) {
 		return
 	}
 	marker, anchor := l.modeMarker(intake)
-	baton := l.batonQueue(group.queue)
-	p.looksAt(group.queue, baton.name)
+	token := l.tokenQueue(group.queue)
+	p.looksAt(group.queue, token.name)
 	allow(p.read, marker.name)
 	if backlog, _ := l.backlog(intake.Topic); backlog != "" {
 		p.looksAt(backlog)
 	}
 	if intake.Mode == driver.Ordered {
-		p.add(marker, anchor, baton)
+		p.add(marker, anchor, token)
 	}
 }
 

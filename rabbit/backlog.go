@@ -2,12 +2,14 @@ package rabbit
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
@@ -15,9 +17,7 @@ import (
 // where it is until that group has a member. Moved while others publish, it would
 // land behind newer messages, so an ordered member reads it in place.
 const (
-	moverName = "mq-backlog"
-
-	// moveBatch is how many messages of a backlog are in memory at once.
+	// moveBatch is the most messages of a backlog that are moved at once.
 	moveBatch = 128
 
 	// moveGrace is how long a member that is leaving waits for the batch that it
@@ -82,8 +82,17 @@ func (c *conn) countInheritance(ctx context.Context, w *wire.Conn, group driver.
 // mover takes a topic's backlog to a group's queue.
 type mover struct {
 	*member
-	channel *wire.Consumer
-	arrived chan wire.Delivery
+	channel             *wire.Consumer
+	arrived             chan backlogged
+	bytes               atomic.Int64 // of the bodies in memory
+	consumers, prefetch int
+}
+
+// backlogged is a message to move, or only its tag if there was no room for it.
+type backlogged struct {
+	tag     uint64
+	size    int
+	message *wire.Message
 }
 
 func (m *member) takeBacklog(ctx context.Context) error {
@@ -100,11 +109,11 @@ func (m *member) claimBacklog(ctx context.Context) (*mover, error) {
 	if !reserved {
 		return nil, err
 	}
-	v := &mover{member: m, arrived: make(chan wire.Delivery, moveBatch)}
+	v := &mover{member: m, arrived: make(chan backlogged, 2*moveBatch)}
 	if v.channel, err = m.wire.NewConsumer(ctx, v); err != nil {
 		return nil, err
 	}
-	if err := m.consume(ctx, v.channel, m.backlog, moverName, moveBatch); err != nil {
+	if err := v.take(ctx, 1); err != nil {
 		m.client.spawn(v.channel.Close)
 		return nil, err
 	}
@@ -112,25 +121,38 @@ func (m *member) claimBacklog(ctx context.Context) (*mover, error) {
 }
 
 // Deliver implements [wire.Handler]. The prefetch keeps it from blocking.
-func (v *mover) Deliver(d *wire.Delivery) { v.arrived <- *d }
+func (v *mover) Deliver(d *wire.Delivery) {
+	in := backlogged{tag: d.Tag, size: len(d.Body)}
+	if held := v.bytes.Load(); held == 0 || held+int64(in.size) <= maxReadAhead {
+		v.bytes.Add(int64(in.size))
+		in.message = new(d.Message)
+	}
+	v.arrived <- in
+}
+
+func (v *mover) take(ctx context.Context, prefetch int) error {
+	v.consumers, v.prefetch = v.consumers+1, prefetch
+	return v.consume(ctx, v.channel, v.backlog, consumerName(v.consumers), prefetch)
+}
 
 // Flush implements [wire.Handler].
 func (*mover) Flush() {}
 
 // move goes on until no messages are left to it.
 func (v *mover) move(ctx context.Context) error {
-	defer func() { _ = waitFor(ctx, v.client.spawn(v.channel.Close)) }()
+	defer func() { _ = wait.For(ctx, v.client.spawn(v.channel.Close)) }()
 	grace, cancel := context.WithCancel(v.client.life)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() {
-		_ = backoff.Sleep(grace, moveGrace)
+		_ = driverkit.Sleep(grace, moveGrace)
 		cancel()
 	})()
 
 	for active := time.Now(); ; {
-		var last wire.Delivery
+		var batch []backlogged
 		select {
-		case last = <-v.arrived:
+		case first := <-v.arrived:
+			batch = append(batch, first)
 		case <-time.After(pollInterval):
 			if drained, err := v.drained(ctx, v.channel, active); err != nil || drained && len(v.arrived) == 0 {
 				return err
@@ -141,23 +163,53 @@ func (v *mover) move(ctx context.Context) error {
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-		batch, tags := []wire.Message{last.Message}, []uint64{last.Tag}
 		for len(v.arrived) > 0 {
-			last = <-v.arrived
-			batch, tags = append(batch, last.Message), append(tags, last.Tag)
+			batch = append(batch, <-v.arrived)
 		}
-		if stored, err := v.client.forward(grace, v.queue, batch...); err != nil {
-			for _, i := range stored {
-				v.channel.Settle(wire.Settlement{Tag: tags[i]})
-			}
-			if len(stored) > 0 {
-				_ = v.channel.Cancel(grace, moverName) // so that closing loses none of those
-			}
+		if err := v.moveBatch(grace, batch); err != nil {
 			return err
 		}
-		v.channel.Settle(wire.Settlement{Tag: last.Tag, Multiple: true})
 		active = time.Now()
 	}
+}
+
+// moveBatch also fits the prefetch to the sizes that it has seen.
+func (v *mover) moveBatch(ctx context.Context, batch []backlogged) error {
+	var messages []wire.Message
+	var tags []uint64
+	var answers []wire.Settlement
+	largest, bytes := 1, 0
+	for _, in := range batch {
+		if largest = max(largest, in.size); in.message == nil {
+			answers = append(answers, wire.Settlement{Tag: in.tag, Requeue: true})
+		} else {
+			messages, tags, bytes = append(messages, *in.message), append(tags, in.tag), bytes+in.size
+		}
+	}
+	stored, err := v.client.forward(ctx, v.queue, messages...)
+	v.bytes.Add(-int64(bytes))
+	if err != nil {
+		for _, i := range stored {
+			v.channel.Settle(wire.Settlement{Tag: tags[i]})
+		}
+		if len(stored) > 0 {
+			_ = v.channel.Cancel(ctx, consumerName(v.consumers)) // so that closing loses none of those
+		}
+		return err
+	}
+	if len(tags) > 0 {
+		answers = append(answers, wire.Settlement{Tag: tags[len(tags)-1], Multiple: true})
+	}
+	fitting := min(max(maxReadAhead/2/largest, 1), moveBatch)
+	if fitting < 4*v.prefetch && 2*fitting >= v.prefetch {
+		v.channel.Settle(answers...)
+		return nil
+	}
+	err = v.channel.Cancel(ctx, consumerName(v.consumers))
+	if v.channel.Settle(answers...); err != nil {
+		return err
+	}
+	return v.take(ctx, fitting)
 }
 
 // drained reports whether the backlog has nothing more for a consumer of ours
@@ -166,7 +218,7 @@ func (m *member) drained(ctx context.Context, channel *wire.Consumer, active tim
 	state, err := m.client.inspect(ctx, m.wire, m.backlog)
 	switch {
 	case refused(err, amqp.AccessRefused):
-		err = backoff.Sleep(ctx, drainedAfter/4)
+		err = driverkit.Sleep(ctx, drainedAfter/4)
 		return time.Since(active) > drainedAfter, err
 	case err != nil || state.Consumers == 0: // a true count includes a consumer
 		return false, err

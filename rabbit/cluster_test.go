@@ -13,15 +13,15 @@ import (
 	"github.com/mq/mq/internal/testbroker"
 )
 
-// tally is the set of messages that a group has handled.
-type tally struct {
+// handled is the set of messages that a group has handled.
+type handled struct {
 	sync.Mutex
 	ids      map[string]bool
 	latest   map[string]int // by key
 	disorder []string
 }
 
-func (y *tally) HandleMessage(_ context.Context, d *mq.Delivery) error {
+func (y *handled) HandleMessage(_ context.Context, d *mq.Delivery) error {
 	y.Lock()
 	defer y.Unlock()
 	number, _ := strconv.Atoi(string(d.Body))
@@ -32,7 +32,7 @@ func (y *tally) HandleMessage(_ context.Context, d *mq.Delivery) error {
 	return nil
 }
 
-func (y *tally) count() int {
+func (y *handled) count() int {
 	y.Lock()
 	defer y.Unlock()
 	return len(y.ids)
@@ -44,10 +44,10 @@ func TestClusterLosesNodesButNoMessage(t *testing.T) {
 	url := fmt.Sprintf("amqp://%s:%s@%s,%s,%s", testbroker.User, testbroker.Password, nodes[0].Addr, nodes[1].Addr, nodes[2].Addr)
 	c, bystander := open(t, url), open(t, nodes[2].URL)
 
-	groups := map[string]*tally{}
+	groups := map[string]*handled{}
 	join := func(member *mq.Client, topic, group string, opts ...mq.SubscribeOption) {
 		if groups[group] == nil {
-			groups[group] = &tally{ids: map[string]bool{}, latest: map[string]int{}}
+			groups[group] = &handled{ids: map[string]bool{}, latest: map[string]int{}}
 		}
 		_, err := member.Subscribe(t.Context(), topic, group, groups[group], opts...)
 		must(t, err)

@@ -13,7 +13,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/redial"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
@@ -26,9 +26,9 @@ type conn struct {
 	*settings
 	product, version string
 
-	control      *redial.Link[*wire.Conn] // declares and consumes
-	publishing   *redial.Link[*outlet]
-	annex        annex
+	control      *driverkit.Link[*wire.Conn] // declares and consumes
+	publishing   *driverkit.Link[*publisher]
+	auxiliary    auxiliary
 	hasPublished bool         // its dials' own
 	preferred    atomic.Int64 // the index of the address that answered last
 
@@ -50,8 +50,8 @@ var (
 func open(ctx context.Context, s *settings) (driver.Conn, error) {
 	c := &conn{settings: s}
 	c.life, c.end = context.WithCancel(context.Background())
-	c.publishing = redial.New(c.dialOutlet)
-	c.control, c.annex.Link = c.link("consuming"), c.link("declaring")
+	c.publishing = driverkit.NewLink(c.dialPublisher)
+	c.control, c.auxiliary.Link = c.link("consuming"), c.link("declaring")
 	c.maxConsumers.Store(maxShares)
 	w, err := c.control.Get(ctx)
 	if err == nil {
@@ -65,8 +65,8 @@ func open(ctx context.Context, s *settings) (driver.Conn, error) {
 	return c, nil
 }
 
-func (c *conn) link(role string) *redial.Link[*wire.Conn] {
-	return redial.New(func(ctx context.Context) (*wire.Conn, error) {
+func (c *conn) link(role string) *driverkit.Link[*wire.Conn] {
+	return driverkit.NewLink(func(ctx context.Context) (*wire.Conn, error) {
 		w, _, err := c.dial(ctx, role)
 		return w, err
 	})
@@ -100,9 +100,9 @@ func (c *conn) Close() error {
 	c.mu.Lock()
 	c.end()
 	c.mu.Unlock()
-	err := errors.Join(c.publishing.Close(), c.annex.Close(), c.control.Close())
+	err := errors.Join(c.publishing.Close(), c.auxiliary.Close(), c.control.Close())
 	c.tasks.Wait()
-	c.annex.stopTimer()
+	c.auxiliary.stopTimer()
 	return err
 }
 

@@ -9,7 +9,8 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
@@ -53,7 +54,7 @@ func (c *conn) inspectUntil(ctx context.Context, w *wire.Conn, queue string, lim
 		if err != nil || wanted(state) || time.Now().After(deadline) {
 			return state, err
 		}
-		if err := backoff.Sleep(ctx, pollInterval); err != nil {
+		if err := driverkit.Sleep(ctx, pollInterval); err != nil {
 			return state, err
 		}
 	}
@@ -71,8 +72,10 @@ func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, e
 	p := c.place(group)
 	state, err := c.inspect(ctx, w, p.queue)
 	if missing(err) {
-		return driver.Stats{}, nil
+		return driver.Stats{}, fmt.Errorf("%w: group %q of topic %q", driver.ErrNotFound, group.Group, group.Topic)
 	}
+	// A member has any number of consumers, or none while it is paused.
+	const members = -1
 	if err == nil && isBlank(state) && !p.theirs { // a passing consumer could make theirs delete itself
 		state, err = c.recount(ctx, w, p.queue)
 	}
@@ -80,24 +83,24 @@ func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, e
 	if err == nil {
 		inherited, err = c.countInheritance(ctx, w, group)
 	}
-	return driver.Stats{Ready: int64(state.Messages + inherited), InFlight: -1, Delayed: -1}, classify(err)
+	return driver.Stats{Ready: int64(state.Messages + inherited), InFlight: -1, Delayed: -1, Members: members}, classify(err)
 }
 
 // recount replaces a blank count by a true one.
 func (c *conn) recount(ctx context.Context, w *wire.Conn, queue string) (state amqp.Queue, err error) {
 	// A consumer beside an ordered member would take messages out of turn, and
 	// that member's own shows soon enough.
-	if baton, err := c.inspect(ctx, w, batonName(queue)); err == nil && baton.Consumers > 0 {
+	if token, err := c.inspect(ctx, w, tokenName(queue)); err == nil && token.Consumers > 0 {
 		state, err = c.inspectUntil(ctx, w, queue, vacancyWait, func(state amqp.Queue) bool { return !isBlank(state) })
 		if err != nil || !isBlank(state) {
 			return state, err
 		}
-		if baton, err = c.inspect(ctx, w, batonName(queue)); err != nil || baton.Consumers > 0 {
+		if token, err = c.inspect(ctx, w, tokenName(queue)); err != nil || token.Consumers > 0 {
 			return state, errUncounted(queue)
 		}
 	}
 	var delivered bool
-	err = c.annex.use(ctx, func(w *wire.Conn) (err error) { // a queue with no leader may cost the connection
+	err = c.auxiliary.use(ctx, func(w *wire.Conn) (err error) { // a queue with no leader may cost the connection
 		state, delivered, err = c.inspectAsConsumer(ctx, w, queue)
 		return err
 	})
@@ -124,7 +127,7 @@ func (c *conn) inspectAsConsumer(ctx context.Context, w *wire.Conn, queue string
 	if err != nil {
 		return state, false, err
 	}
-	defer func() { _ = waitFor(ctx, c.spawn(channel.Close)) }()
+	defer func() { _ = wait.For(ctx, c.spawn(channel.Close)) }()
 	if err := channel.Consume(ctx, queue, name, math.MaxUint16, amqp.Table{"x-priority": int32(-1)}); err != nil {
 		return state, false, err
 	}

@@ -29,11 +29,11 @@ type rungStock struct {
 // pathFor chooses a delayed message's rungs. Hosted brokers limit the number of
 // queues, and jitter would have retries use every rung. Only mq reads a retry,
 // and it defers what comes early, so those make do with a few.
-func (o *outlet) pathFor(k *knowledge, m *driver.Outgoing) ladder.Path {
+func (o *publisher) pathFor(k *routeCache, m *driver.Outgoing) ladder.Path {
 	delay := time.Until(m.DueAt)
 	path := ladder.For(delay)
 	_, theirQueue := o.client.theirQueues[m.To.Topic]
-	if m.To.Group != "" && !theirQueue && driver.KindOf(m.To.Topic) == "" {
+	if m.To.Group != "" && !theirQueue && !o.client.traits(m.To.Topic).Internal {
 		path = ladder.Within(delay, ladder.Rung.IsCoarse)
 	}
 	stock := o.stock.Load()
@@ -50,7 +50,7 @@ func (s *rungStock) current() bool { return s != nil && s.stands() && time.Now()
 
 // awaitRung has a message sent again if the broker has no room for one of its
 // rungs, but has others that will do.
-func (s *shipment) awaitRung(ctx context.Context, d *declaration, p parcel) error {
+func (s *batchPart) awaitRung(ctx context.Context, d *declaration, p routed) error {
 	err := d.wait(ctx)
 	if !atQueueLimit(err) {
 		return err
@@ -58,13 +58,13 @@ func (s *shipment) awaitRung(ctx context.Context, d *declaration, p parcel) erro
 	if err := s.takeStock().wait(ctx); err != nil {
 		return err
 	}
-	if !s.knowledge.framed() || !s.stock.Load().covers(s.pathFor(s.knowledge, p.Outgoing)) {
+	if !s.routeCache.framed() || !s.stock.Load().covers(s.pathFor(s.routeCache, p.Outgoing)) {
 		return fmt.Errorf("%w; raise the broker's max-queues, or delete queues", err)
 	}
 	return fmt.Errorf("%w: the broker has no room for another rung", driver.ErrUnavailable)
 }
 
-func (k *knowledge) framed() bool {
+func (k *routeCache) framed() bool {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	return k.frame.succeeded()
@@ -79,7 +79,7 @@ func (s *rungStock) covers(path ladder.Path) bool {
 	return true
 }
 
-func (o *outlet) takeStock() *rungStock {
+func (o *publisher) takeStock() *rungStock {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if stock := o.stock.Load(); stock.current() {
@@ -87,7 +87,7 @@ func (o *outlet) takeStock() *rungStock {
 	}
 	stock := &rungStock{until: time.Now().Add(stockLife), rungs: map[ladder.Rung]bool{}}
 	stock.declaration = o.begin(func(ctx context.Context) error {
-		return o.client.annex.use(ctx, func(w *wire.Conn) error {
+		return o.client.auxiliary.use(ctx, func(w *wire.Conn) error {
 			var looking sync.WaitGroup
 			rungs := ladder.Rungs()
 			failures := make([]error, len(rungs))

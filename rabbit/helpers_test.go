@@ -15,8 +15,8 @@ import (
 	"github.com/mq/mq/internal/testbroker"
 )
 
-// patience is how long anything may take on a loaded machine.
-const patience = time.Minute
+// waitLimit is how long anything may take on a loaded machine.
+const waitLimit = time.Minute
 
 var errDeclined = errors.New("card declined")
 
@@ -44,7 +44,7 @@ func expectError(t *testing.T, err, want error, mentions string) {
 
 func until(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(waitLimit); !holds(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting until %s", what)
 		}
@@ -55,7 +55,7 @@ func next[T any](t *testing.T, c <-chan T) (value T) {
 	t.Helper()
 	select {
 	case value = <-c:
-	case <-time.After(patience):
+	case <-time.After(waitLimit):
 		t.Fatal("nothing arrived")
 	}
 	return value

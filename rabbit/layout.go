@@ -39,6 +39,7 @@ type layout struct {
 	queueType       string
 	consumerTimeout time.Duration
 	log             *slog.Logger
+	traits          func(topic string) driver.Traits
 
 	// What belongs to others.
 	theirQueues   map[string]string // by topic
@@ -50,6 +51,7 @@ func parseLayout(cfg driver.Config) (l layout, err error) {
 	l = layout{
 		consumerTimeout: cmp.Or(cfg.MessageTimeout, defaultConsumerTimeout),
 		log:             cfg.Logger,
+		traits:          cfg.TraitsOf,
 		theirQueues:     map[string]string{},
 		theirExchange:   strings.TrimSpace(cfg.Params.Text("exchange")),
 	}
@@ -111,6 +113,10 @@ func (l *layout) place(to driver.Address) place {
 		return topic
 	}
 	name := topic.name + ":" + to.Group
+	if l.traits(to.Topic).NoGroups {
+		labels := labelExchange(topic)
+		return place{name: name, exchange: labels.name, key: to.Group, needs: []resource{labels}}
+	}
 	own := []resource{l.queue(name, amqp.Table{}), dueExchange(), binding{from: dueName, to: name, key: arrivalsAt(name)}}
 	return place{name: name, key: name, queue: name, needs: slices.Concat(topic.needs, own, topic.bind(name))}
 }
@@ -122,7 +128,7 @@ func (l *layout) topic(topic string) place {
 			needs: []resource{queue{name: name, theirs: true}},
 		}
 	}
-	if l.theirExchange != "" && driver.KindOf(topic) == "" {
+	if l.theirExchange != "" && !l.traits(topic).Internal {
 		p := place{
 			name: "mq/exchange/" + plain(l.theirExchange) + "/" + topic, exchange: l.theirExchange, key: topic, theirs: true,
 			needs: []resource{exchange{name: l.theirExchange, theirs: true}}, bindings: l.patterns[topic],
@@ -197,7 +203,7 @@ func backlogName(topic string) string { return "mq/backlog/" + topic }
 // Its single active consumer lets only one group take them.
 func (l *layout) backlog(topic string) (name string, needs []resource) {
 	p := l.topic(topic)
-	if p.theirs {
+	if p.theirs || l.traits(topic).NoGroups {
 		return "", nil
 	}
 	name = backlogName(p.name)
@@ -245,11 +251,12 @@ func heirMarker(backlog, queue string) (marker exchange, anchor binding) {
 	return marker, binding{from: marker.name, to: queue}
 }
 
-func batonName(group string) string { return "mq/baton/" + group }
+// tokenName has the word under which brokers already hold these queues.
+func tokenName(group string) string { return "mq/baton/" + group }
 
-// batonQueue returns the queue whose active consumer has an ordered group's turn.
-func (l *layout) batonQueue(group string) queue {
-	return l.queue(batonName(group), amqp.Table{"x-single-active-consumer": true})
+// tokenQueue returns the queue whose active consumer has an ordered group's turn.
+func (l *layout) tokenQueue(group string) queue {
+	return l.queue(tokenName(group), amqp.Table{"x-single-active-consumer": true})
 }
 
 func dueExchange() exchange {

@@ -70,7 +70,7 @@ func TestTopologyNeverChanges(t *testing.T) {
 			seen[r] = true
 		}
 	}
-	marker, _ := new(layout).modeMarker(group("orders", driver.Shared))
+	marker, _ := (&layout{traits: new(driver.Config).TraitsOf}).modeMarker(group("orders", driver.Shared))
 	heir, _ := heirMarker("mq/backlog/orders", "orders:billing")
 	got.WriteString("# made by members\n")
 	for _, r := range []driver.Resource{marker.describe(), heir.describe()} {

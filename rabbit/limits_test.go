@@ -113,7 +113,7 @@ func (s server) blankCounts(t *testing.T) {
 		f()
 	}
 	expectCount := func() {
-		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		ctx, cancel := context.WithTimeout(t.Context(), waitLimit)
 		defer cancel()
 		if stats, err := c.Stats(ctx, "orders", "g"); err != nil {
 			t.Log(err) // an error is no false count

@@ -14,12 +14,13 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
 // upkeep spaces out a member's looks at its bindings and its topic's backlog.
-var upkeep = backoff.Policy{First: 250 * time.Millisecond, Max: 5 * time.Second}
+var upkeep = driverkit.Backoff{First: 250 * time.Millisecond, Max: 5 * time.Second}
 
 // rebindEvery is how many of those looks pass before a member with no marker
 // binds again. That is a write to the cluster's metadata, even if nothing changes.
@@ -145,12 +146,12 @@ func (m *member) fixMode(ctx context.Context, intake driver.Intake) error {
 	}
 	ordered := intake.Mode == driver.Ordered
 	marker, anchor := m.client.modeMarker(intake)
-	baton := m.client.batonQueue(m.queue)
+	token := m.client.tokenQueue(m.queue)
 	if intake.Guest && missing(m.wire.Do(ctx, marker.find)) {
 		if !ordered {
 			return nil
 		}
-		_, err := ensure(ctx, m.wire, baton)
+		_, err := ensure(ctx, m.wire, token)
 		return err
 	}
 	err := m.wire.Do(ctx, marker.declare)
@@ -160,11 +161,11 @@ func (m *member) fixMode(ctx context.Context, intake driver.Intake) error {
 	}
 	switch {
 	case err == nil && ordered:
-		_, err = ensure(ctx, m.wire, anchor, baton)
+		_, err = ensure(ctx, m.wire, anchor, token)
 	case err == nil:
 		_, err = ensure(ctx, m.wire, anchor)
 	case refused(err, amqp.AccessRefused):
-		conflict, err = m.inferMode(ctx, ordered, marker, baton)
+		conflict, err = m.inferMode(ctx, ordered, marker, token)
 	}
 	if !conflict {
 		return err
@@ -177,9 +178,9 @@ func (m *member) fixMode(ctx context.Context, intake driver.Intake) error {
 }
 
 // inferMode is for a user who cannot see the marker's type, and reports a
-// conflict. Only an ordered group has both a marker and a baton.
-func (m *member) inferMode(ctx context.Context, ordered bool, marker exchange, baton queue) (bool, error) {
-	switch err := m.wire.Do(ctx, baton.find); {
+// conflict. Only an ordered group has both a marker and a token.
+func (m *member) inferMode(ctx context.Context, ordered bool, marker exchange, token queue) (bool, error) {
+	switch err := m.wire.Do(ctx, token.find); {
 	case err == nil:
 		return !ordered && !missing(m.wire.Do(ctx, marker.find)), nil
 	case missing(err) && ordered:
@@ -246,7 +247,7 @@ func (m *member) start(task func(context.Context) error) {
 // exchange was deleted, and with it our bindings, and that messages have reached
 // the backlog since. mayTake says whether they can be moved now.
 func (m *member) keepUp(ctx context.Context, mayTake func() bool) error {
-	for round, failures := 1, 0; backoff.Sleep(ctx, upkeep.After(round)) == nil; round++ {
+	for round, failures := 1, 0; driverkit.Sleep(ctx, upkeep.After(round)) == nil; round++ {
 		var err error
 		if m.marker.name != "" {
 			err = m.wire.Do(ctx, m.marker.find)
@@ -265,7 +266,7 @@ func (m *member) keepUp(ctx context.Context, mayTake func() bool) error {
 		case err == nil, ctx.Err() != nil, m.wire.Broken():
 			failures = 0
 		default:
-			if failures++; backoff.WorthLogging(failures) {
+			if failures++; driverkit.WorthLogging(failures) {
 				m.client.Logger.Warn("mq: cannot move a topic's backlog to its group yet", "from", m.backlog, "to", m.queue, "error", err)
 			}
 		}
@@ -280,7 +281,7 @@ func (m *member) quit(ctx context.Context, farewell func(context.Context) error)
 	m.leave()
 	m.failing.Unlock()
 	var failure error
-	err := waitFor(ctx, m.client.spawn(func() {
+	err := wait.For(ctx, m.client.spawn(func() {
 		for _, done := range m.tasks {
 			<-done
 		}
@@ -290,12 +291,4 @@ func (m *member) quit(ctx context.Context, farewell func(context.Context) error)
 		return err
 	}
 	return classify(failure)
-}
-
-// nudge wakes the one goroutine that waits on c, now or when it next does.
-func nudge(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

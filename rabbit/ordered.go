@@ -11,39 +11,33 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
-const (
-	// orderedPrefetch is the least that an ordered member takes from the broker,
-	// whatever its window, and what a baton that names no number stands for.
-	orderedPrefetch = 256
-
-	// vacancyWait bounds the wait for the last member's consumer to go. One whose
-	// node has died is counted until the node is back, though it holds nothing.
-	vacancyWait = 3 * time.Second
-)
+// vacancyWait bounds the wait for the last member's consumer to go. One whose
+// node has died is counted until the node is back, though it holds nothing.
+const vacancyWait = 3 * time.Second
 
 // ordered is a member of an ordered group. The members take turns, and only the
 // one whose turn it is consumes.
 type ordered struct {
 	*member
 	turns    *turns
-	prefetch int           // the least that it takes
 	caughtUp atomic.Bool   // with the topic's backlog
 	opened   chan struct{} // the window
 
 	mu     sync.Mutex
-	feed   *feed // nil while the member does not consume
+	source *source // nil while the member does not consume
 	window int
 }
 
 var _ driver.Rewinder = (*ordered)(nil)
 
 func (m *member) joinOrdered(ctx context.Context, window int) (_ driver.Receiver, err error) {
-	o := &ordered{member: m, window: window, prefetch: min(max(window, orderedPrefetch), math.MaxUint16), opened: make(chan struct{}, 1)}
-	if o.turns, err = m.joinTurns(ctx, o.prefetch); err != nil {
+	o := &ordered{member: m, window: window, opened: make(chan struct{}, 1)}
+	if o.turns, err = m.joinTurns(ctx, window); err != nil {
 		return nil, err
 	}
 	m.start(o.run)
@@ -51,23 +45,22 @@ func (m *member) joinOrdered(ctx context.Context, window int) (_ driver.Receiver
 	return o, nil
 }
 
-// run waits for the member's turn, and then reads from one feed after another.
+// run waits for the member's turn, and then reads from one source after another.
 func (o *ordered) run(ctx context.Context) error {
-	if err := waitFor(ctx, o.turns.come); err != nil {
+	if err := wait.For(ctx, o.turns.come); err != nil {
 		return err
 	}
-	for source := driver.Source(1); ; source++ {
-		for o.paused() {
-			if err := waitFor(ctx, o.opened); err != nil {
+	for id := driver.Source(1); ; id++ {
+		for o.currentWindow() == 0 {
+			if err := wait.For(ctx, o.opened); err != nil {
 				return err
 			}
 		}
-		f, err := o.newFeed(o.client.life, source, 0)
+		f, err := o.newSource(o.client.life, id, 0)
 		if err != nil {
 			return err
 		}
 		f.crashes = &o.turns.crashes
-		f.fitWindow(o.prefetch)
 		o.use(f)
 		if err := o.read(ctx, f); err != nil {
 			return err
@@ -78,16 +71,16 @@ func (o *ordered) run(ctx context.Context) error {
 	}
 }
 
-func (o *ordered) paused() bool {
+func (o *ordered) currentWindow() int {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return o.window == 0
+	return o.window
 }
 
-func (o *ordered) use(f *feed) {
+func (o *ordered) use(f *source) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.feed = f; f != nil {
+	if o.source = f; f != nil {
 		if o.life.Err() != nil {
 			f.mute()
 		}
@@ -95,9 +88,9 @@ func (o *ordered) use(f *feed) {
 	}
 }
 
-// read returns nil when the consumer timeout is near. mq may say so, but it does
-// not know how long the feed has held a message back.
-func (o *ordered) read(ctx context.Context, f *feed) error {
+// read returns nil when the source is to be read afresh: mq has asked for that, needs
+// a message that was dropped, or does not know that the consumer timeout is near.
+func (o *ordered) read(ctx context.Context, f *source) error {
 	own, err := o.awaitVacancy(ctx, o.queue)
 	if err != nil {
 		return err
@@ -112,25 +105,29 @@ func (o *ordered) read(ctx context.Context, f *feed) error {
 			return err
 		}
 	}
-	prefetch := o.turns.begin(ctx, o.prefetch, max(own.Messages, backlog.Messages))
+	left := o.turns.begin(ctx, max(own.Messages, backlog.Messages))
+	ownLeft := min(left, own.Messages)
+	if isBlank(own) || isBlank(backlog) && heir { // the count may be false
+		left = o.turns.left()
+		ownLeft = left
+	}
 	if heir {
-		if err := o.readBacklog(ctx, f, prefetch, isBlank(backlog)); err != nil || o.overdue(f) {
+		if err := o.readBacklog(ctx, &orderedConsumer{ordered: o, from: f, queue: o.backlog, elsewhere: ownLeft}, left, isBlank(backlog)); err != nil || o.overdue(f) {
 			return err
 		}
 	}
 	if isBlank(own) {
-		taken, err := o.proveVacancy(ctx, f)
-		if err != nil {
+		if err := o.proveVacancy(ctx, f); err != nil {
 			return err
 		}
-		prefetch -= taken
 	}
-	if _, err := f.consume(ctx, o.queue, prefetch); err != nil {
+	c := &orderedConsumer{ordered: o, from: f, queue: o.queue}
+	if err := c.start(ctx, ownLeft); err != nil {
 		return err
 	}
 	o.caughtUp.Store(true)
 	for !o.overdue(f) {
-		if err := f.pause(ctx, o.client.consumerTimeout/16); err != nil {
+		if err := c.follow(ctx, o.client.consumerTimeout/16); err != nil {
 			return err
 		}
 	}
@@ -139,16 +136,16 @@ func (o *ordered) read(ctx context.Context, f *feed) error {
 
 // readBacklog consumes the topic's backlog where it lies, even if that looks
 // empty: only a consumer can be sure. With doubtful set, so is its vacancy.
-func (o *ordered) readBacklog(ctx context.Context, f *feed, prefetch int, doubtful bool) error {
-	name, err := f.consume(ctx, o.backlog, prefetch)
-	began := time.Now()
+func (o *ordered) readBacklog(ctx context.Context, c *orderedConsumer, left int, doubtful bool) error {
+	err := c.start(ctx, left)
+	f, began := c.from, time.Now()
 	// After two looks no delivery is on its way, to be returned out of order.
 	for looks := 0; err == nil && looks < 2; {
 		if o.overdue(f) {
 			return nil
 		}
 		f.mu.Lock()
-		active, full := slices.MaxFunc([]time.Time{began, f.heard}, time.Time.Compare), len(f.loans) >= prefetch
+		active, full := slices.MaxFunc([]time.Time{began, f.heard}, time.Time.Compare), c.name != "" && f.heldBy(c.name) >= c.prefetch
 		f.mu.Unlock()
 		var drained bool
 		if drained, err = o.drained(ctx, f.Consumer, active); drained && !full {
@@ -157,11 +154,13 @@ func (o *ordered) readBacklog(ctx context.Context, f *feed, prefetch int, doubtf
 			looks = 0
 		}
 		if err == nil && looks < 2 {
-			err = f.pause(ctx, pollInterval)
+			for until := time.Now().Add(pollInterval); err == nil && time.Now().Before(until); {
+				err = c.follow(ctx, time.Until(until))
+			}
 		}
 	}
-	if err == nil {
-		err = f.cancel(ctx, name)
+	if err == nil && c.name != "" {
+		err = f.cancel(ctx, c.name)
 	}
 	if err != nil || !doubtful || f.HasDelivered() {
 		return err
@@ -171,28 +170,28 @@ func (o *ordered) readBacklog(ctx context.Context, f *feed, prefetch int, doubtf
 	if err != nil || state.Messages == 0 {
 		return err
 	}
-	return o.readBacklog(ctx, f, prefetch, false)
+	return o.readBacklog(ctx, c, left, false)
 }
 
 // awaitVacancy waits for a queue to take back what its last consumer left.
 func (o *ordered) awaitVacancy(ctx context.Context, queue string) (amqp.Queue, error) {
 	state, err := o.client.inspectUntil(ctx, o.wire, queue, vacancyWait, func(state amqp.Queue) bool { return state.Consumers == 0 })
 	if refused(err, amqp.AccessRefused) { // a user who may not look must assume the worst
-		return amqp.Queue{Messages: math.MaxInt}, backoff.Sleep(ctx, vacancyWait)
+		return amqp.Queue{Messages: math.MaxInt}, driverkit.Sleep(ctx, vacancyWait)
 	}
 	return state, err
 }
 
 // proveVacancy waits again, as a consumer of one message, which is set aside. If
 // that has been delivered before, the last member had gone and it is the oldest,
-// so it counts as taken. A new one goes back, behind all that that member left.
-func (o *ordered) proveVacancy(ctx context.Context, f *feed) (taken int, err error) {
+// so it is kept. A new one goes back, behind all that that member left.
+func (o *ordered) proveVacancy(ctx context.Context, f *source) error {
 	f.mu.Lock()
-	f.scout = consumerName(f.consumers + 1)
+	f.probe = consumerName(f.consumers + 1)
 	f.mu.Unlock()
 	name, err := f.consume(ctx, o.queue, 1)
 	if err != nil {
-		return 0, err
+		return err
 	}
 	state, err := o.client.inspectUntil(ctx, o.wire, o.queue, o.client.WriteTimeout, func(state amqp.Queue) bool { return state.Consumers > 0 })
 	if err == nil && state.Consumers > 1 {
@@ -206,38 +205,39 @@ func (o *ordered) proveVacancy(ctx context.Context, f *feed) (taken int, err err
 	}
 	f.mu.Lock()
 	aside := f.aside
-	f.scout, f.aside = "", nil
+	f.probe, f.aside = "", nil
 	f.mu.Unlock()
 	switch {
 	case err != nil || aside == nil:
-		return 0, err
+		return err
 	case aside.Redelivered:
 		f.Deliver(aside)
 		f.Flush()
-		return 1, nil
+		return nil
 	}
 	f.settling.Lock()
 	defer f.settling.Unlock()
 	f.send([]wire.Settlement{{Tag: aside.Tag, Requeue: true}})
-	return 0, nil
+	return nil
 }
 
-func (o *ordered) overdue(f *feed) bool {
+func (o *ordered) overdue(f *source) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.rewound || len(f.loans) > 0 && time.Since(f.loans[0].since) > o.client.consumerTimeout*3/4
+	starved := f.dropped > 0 && len(f.arrived) == 0 && f.gate > 0 && f.passedOnLocked() <= f.gate/2
+	return f.rewound || starved || len(f.deliveries) > 0 && time.Since(f.deliveries[0].since) > o.client.consumerTimeout*3/4
 }
 
-// retire gives a feed's messages back in order, and keeps the member's turn.
-func (o *ordered) retire(ctx context.Context, f *feed) error {
-	o.caughtUp.Store(false) // some of the feed may go back to the backlog
+// retire gives a source's messages back in order, and keeps the member's turn.
+func (o *ordered) retire(ctx context.Context, f *source) error {
+	o.caughtUp.Store(false) // some of the source may go back to the backlog
 	f.mute()
 	o.failing.Lock()
 	if err := ctx.Err(); err != nil {
 		o.failing.Unlock()
 		return err
 	}
-	settled := o.inbox.Withdraw(f.source)
+	settled := o.inbox.Withdraw(f.id)
 	o.failing.Unlock()
 	select {
 	case <-settled:
@@ -247,12 +247,12 @@ func (o *ordered) retire(ctx context.Context, f *feed) error {
 		return ctx.Err()
 	}
 	o.use(nil)
-	return o.closeFeed(o.client.life, f)
+	return o.closeSource(o.client.life, f)
 }
 
-// closeFeed does not cancel the consumer first: deliveries that were on their
+// closeSource does not cancel the consumer first: deliveries that were on their
 // way would be returned ahead of earlier ones.
-func (o *ordered) closeFeed(ctx context.Context, f *feed) error {
+func (o *ordered) closeSource(ctx context.Context, f *source) error {
 	defer f.Close()
 	if f.Err() != nil {
 		return nil
@@ -261,10 +261,10 @@ func (o *ordered) closeFeed(ctx context.Context, f *feed) error {
 	return f.sync(ctx, o.turns.queue)
 }
 
-func (o *ordered) current() *feed {
+func (o *ordered) current() *source {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return o.feed
+	return o.source
 }
 
 func (o *ordered) Ack(receipts []driver.Receipt) {
@@ -285,22 +285,23 @@ func (o *ordered) Ack(receipts []driver.Receipt) {
 // Release does nothing, as it would break the order. Close hands everything back.
 func (*ordered) Release([]driver.Receipt) {}
 
-func (o *ordered) Rewind(source driver.Source) {
-	if f := o.current(); f != nil && f.source == source {
+func (o *ordered) Rewind(id driver.Source) {
+	if f := o.current(); f != nil && f.id == id {
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		f.rewound = true
-		nudge(f.wake)
+		wait.Notify(f.wake)
 	}
 }
 
 func (o *ordered) SetWindow(n int) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.window = n; o.feed != nil {
-		o.feed.setGate(n)
+	if o.window = n; o.source != nil {
+		o.source.setGate(n)
+		wait.Notify(o.source.wake)
 	}
-	nudge(o.opened)
+	wait.Notify(o.opened)
 }
 
 func (o *ordered) Close(ctx context.Context) error {
@@ -309,11 +310,11 @@ func (o *ordered) Close(ctx context.Context) error {
 		f.mute()
 		f.acknowledgeAll()
 	}
-	crashes := o.turns.dropTally() // now, in case the client does not wait for the rest
+	crashes := o.turns.dropCounter() // now, in case the client does not wait for the rest
 	return o.quit(ctx, func(ctx context.Context) error {
 		defer o.turns.pass(ctx, crashes)
 		if f := o.current(); f != nil {
-			return o.closeFeed(ctx, f)
+			return o.closeSource(ctx, f)
 		}
 		return nil
 	})

@@ -10,7 +10,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 // A private queue refuses messages while it dies, and for as long as its node is
@@ -33,11 +33,15 @@ const (
 	groupPoll = 500 * time.Millisecond
 )
 
-// listenersOnly reports whether a topic is one of mq's own that never has a
-// group, such as for replies. Those need no relay, as no refusal matters there.
-func listenersOnly(topic string) bool {
-	kind := driver.KindOf(topic)
-	return kind != "" && kind != "dead"
+// labelExchange leads to one private queue of a topic that never has a group. Such a
+// topic needs no relay, as no refusal matters there.
+func labelExchange(topic place) exchange {
+	return exchange{name: privatePrefix(topic) + "labels", kind: amqp.ExchangeDirect}
+}
+
+// bypassBacklog makes a topic match every message, so that none reaches its alternate exchange.
+func bypassBacklog(topic place) binding {
+	return binding{from: topic.exchange, to: labelExchange(topic).name, toExchange: true}
 }
 
 func privatePrefix(topic place) string { return privateStem + topic.name + "/" }
@@ -71,8 +75,8 @@ func (l *layout) broadcastRelay(topic place) []resource {
 // gate leads from an exchange into a topic's relay.
 type gate struct {
 	exchange
-	pin   binding    // keeps it for as long as one private queue lasts
-	feeds []resource // the bindings that bring it messages
+	pin    binding    // keeps it for as long as one private queue lasts
+	inputs []resource // the bindings that bring it messages
 }
 
 func newGate(topic place, name, queue, from string) gate {
@@ -82,7 +86,7 @@ func newGate(topic place, name, queue, from string) gate {
 	}}
 	g.pin = binding{from: g.name, to: queue, key: queue}
 	for _, key := range topic.bindings {
-		g.feeds = append(g.feeds, binding{from: from, to: g.name, key: key, toExchange: true})
+		g.inputs = append(g.inputs, binding{from: from, to: g.name, key: key, toExchange: true})
 	}
 	return g
 }
@@ -91,7 +95,7 @@ func (m *member) open(ctx context.Context, g gate) error {
 	for tries := 1; ; tries++ {
 		_, err := ensure(ctx, m.wire, g.exchange, g.pin)
 		if err == nil {
-			_, err = ensure(ctx, m.wire, g.feeds...)
+			_, err = ensure(ctx, m.wire, g.inputs...)
 			return err
 		}
 		if !missing(err) || tries == 5 { // the last subscriber may have taken it along just then
@@ -103,18 +107,22 @@ func (m *member) open(ctx context.Context, g gate) error {
 // private is the topology of one private receiver.
 type private struct {
 	*member
-	topic   place
-	gate    gate // from the topic
-	direct  bool // the queue is bound to the topic itself
-	bound   bool // so that choice has been made
-	guest   bool // it must leave the topic's backlog working
-	backlog []resource
-	grouped bool // the guest has found that the topic has a group
+	topic    place
+	gate     gate // from the topic
+	direct   bool // the queue is bound to the topic itself
+	bound    bool // so that choice has been made
+	guest    bool // it must leave the topic's backlog working
+	backlog  []resource
+	labelled []resource // bring it what is addressed to its label
+	grouped  bool       // the guest has found that the topic has a group
 }
 
 func (m *member) joinPrivate(ctx context.Context, intake driver.Intake) (r driver.Receiver, err error) {
-	p := &private{member: m, topic: m.client.topic(intake.Topic), direct: listenersOnly(intake.Topic)}
+	p := &private{member: m, topic: m.client.topic(intake.Topic), direct: m.client.traits(intake.Topic).NoGroups}
 	m.queue = privatePrefix(p.topic) + rand.Text()
+	if labels := labelExchange(p.topic); p.direct {
+		p.labelled = []resource{labels, bypassBacklog(p.topic), binding{from: labels.name, to: m.queue, key: intake.Group}}
+	}
 	p.gate = newGate(p.topic, "gate", m.queue, p.topic.exchange)
 	_, p.backlog = m.client.backlog(intake.Topic)
 	if p.guest = intake.Guest && !p.direct && !p.topic.theirs; p.guest {
@@ -155,7 +163,7 @@ func (p *private) bind(ctx context.Context) (err error) {
 	}
 	switch {
 	case p.direct:
-		_, err = ensure(ctx, p.wire, p.topic.bind(p.queue)...)
+		_, err = ensure(ctx, p.wire, append(p.topic.bind(p.queue), p.labelled...)...)
 	case err == nil && p.guest:
 		err = p.attachGuest(ctx)
 	case err == nil:
@@ -168,7 +176,7 @@ func (p *private) bind(ctx context.Context) (err error) {
 // keepUp binds again now and then, since the broker does not tell of a deleted
 // exchange, and tells of lost messages, since it does not do that either.
 func (p *private) keepUp(ctx context.Context) error {
-	for round, wasFull := 1, false; backoff.Sleep(ctx, upkeep.After(round)) == nil; round++ {
+	for round, wasFull := 1, false; driverkit.Sleep(ctx, upkeep.After(round)) == nil; round++ {
 		if round%rebindEvery == 0 && !p.guest {
 			if err := p.bind(ctx); missing(err) {
 				return err
@@ -224,7 +232,7 @@ func (p *private) attachGuest(ctx context.Context) error {
 }
 
 func (p *private) followGroups(ctx context.Context) error {
-	for backoff.Sleep(ctx, groupPoll) == nil {
+	for driverkit.Sleep(ctx, groupPoll) == nil {
 		grouped, err := p.exists(ctx, groupsMarker(p.topic))
 		if err != nil || grouped == p.grouped {
 			continue // the receiver hears of a lost connection by itself

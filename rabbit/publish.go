@@ -13,7 +13,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rabbit/internal/header"
 	"github.com/mq/mq/rabbit/internal/ladder"
 	"github.com/mq/mq/rabbit/internal/wire"
@@ -26,27 +26,27 @@ const (
 	refusalTime = time.Minute
 )
 
-// shipment is one batch on its way.
-type shipment struct {
-	*outlet
-	knowledge *knowledge
-	parcels   []parcel
-	wire      []wire.Publication // for the parcels that are being sent, in step with them
+// batchPart is one batch on its way.
+type batchPart struct {
+	*publisher
+	routeCache *routeCache
+	messages   []routed
+	wire       []wire.Publication // for the messages that are being sent, in step with them
 	// stopped has the keys with a message that mq will resend, which none may overtake.
 	stopped map[sequence]bool
 }
 
-type parcel struct {
+type routed struct {
 	*driver.Outgoing
 	route   *route
 	path    ladder.Path
 	pending []*declaration // of what path needs
 }
 
-var shipments = sync.Pool{New: func() any { return new(shipment) }}
+var batchParts = sync.Pool{New: func() any { return new(batchPart) }}
 
 func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
-	o, err := c.outlet(ctx)
+	o, err := c.publisher(ctx)
 	if err != nil {
 		for _, m := range batch {
 			m.Err = err
@@ -56,45 +56,45 @@ func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	stop := context.AfterFunc(ctx, func() { _ = o.Close() })
 	defer stop()
 
-	s, _ := shipments.Get().(*shipment)
-	s.outlet, s.knowledge = o, o.known.Load()
+	s, _ := batchParts.Get().(*batchPart)
+	s.publisher, s.routeCache = o, o.known.Load()
 	s.plan(batch)
 	ready := s.readyFirst()
 	s.send(ready)
-	s.send(s.awaitDeclarations(ctx, s.parcels[len(ready):]))
-	clear(s.parcels)
-	*s = shipment{parcels: s.parcels[:0], wire: s.wire}
-	shipments.Put(s)
+	s.send(s.awaitDeclarations(ctx, s.messages[len(ready):]))
+	clear(s.messages)
+	*s = batchPart{messages: s.messages[:0], wire: s.wire}
+	batchParts.Put(s)
 }
 
 // plan finds each message's way, and starts declaring what is missing of it.
-func (s *shipment) plan(batch []*driver.Outgoing) {
+func (s *batchPart) plan(batch []*driver.Outgoing) {
 	var last destination
 	var way *route
 	for _, m := range batch {
-		p := parcel{Outgoing: m}
+		p := routed{Outgoing: m}
 		if !m.DueAt.IsZero() {
-			p.path = s.pathFor(s.knowledge, m)
+			p.path = s.pathFor(s.routeCache, m)
 		}
 		_, keyed := p.sequence()
 		to := destination{m.To, p.path != ladder.Path{}, keyed}
 		if way == nil || to != last {
-			way, last = s.route(s.knowledge, to), to
+			way, last = s.route(s.routeCache, to), to
 		}
 		if p.route = way; to.delayed {
-			p.pending = s.ladder(s.knowledge, p.path)
+			p.pending = s.ladder(s.routeCache, p.path)
 		}
-		s.parcels = append(s.parcels, p)
+		s.messages = append(s.messages, p)
 	}
 }
 
-// readyFirst moves to the front, and returns, the parcels that need wait for no
+// readyFirst moves to the front, and returns, the messages that need wait for no
 // declaration. Each address's undelayed messages stay in order.
-func (s *shipment) readyFirst() []parcel {
-	var waiting []parcel
+func (s *batchPart) readyFirst() []routed {
+	var waiting []routed
 	var late map[driver.Address]bool
-	ready := s.parcels[:0]
-	for _, p := range s.parcels {
+	ready := s.messages[:0]
+	for _, p := range s.messages {
 		if len(p.pending) == 0 && !late[p.To] && p.route.succeeded() {
 			ready = append(ready, p)
 			continue
@@ -106,13 +106,13 @@ func (s *shipment) readyFirst() []parcel {
 			late[p.To] = true
 		}
 	}
-	copy(s.parcels[len(ready):], waiting)
+	copy(s.messages[len(ready):], waiting)
 	return ready
 }
 
-// awaitDeclarations fails and drops the parcels that have no way.
-func (s *shipment) awaitDeclarations(ctx context.Context, parcels []parcel) []parcel {
-	return slices.DeleteFunc(parcels, func(p parcel) bool {
+// awaitDeclarations fails and drops the messages that have no way.
+func (s *batchPart) awaitDeclarations(ctx context.Context, messages []routed) []routed {
+	return slices.DeleteFunc(messages, func(p routed) bool {
 		p.Err = p.route.wait(ctx)
 		for _, d := range p.pending {
 			if p.Err == nil {
@@ -124,14 +124,14 @@ func (s *shipment) awaitDeclarations(ctx context.Context, parcels []parcel) []pa
 	})
 }
 
-// send keeps the parcels in order. The broker answers a body that is too large,
+// send keeps the messages in order. The broker answers a body that is too large,
 // or an exchange that the user may not write to, by closing the channel, which
 // would leave its other messages in doubt. So the first message of each route,
 // and any that is larger than all before, goes alone.
-func (s *shipment) send(rest []parcel) {
+func (s *batchPart) send(rest []routed) {
 	for len(rest) > 0 {
-		safe := max(safeSize, int(s.knowledge.largest.Load()))
-		risky := slices.IndexFunc(rest, func(p parcel) bool { return len(p.Body) > safe || !p.route.proven.Load() })
+		safe := max(safeSize, int(s.routeCache.largest.Load()))
+		risky := slices.IndexFunc(rest, func(p routed) bool { return len(p.Body) > safe || !p.route.proven.Load() })
 		count := risky
 		switch risky {
 		case -1:
@@ -144,10 +144,10 @@ func (s *shipment) send(rest []parcel) {
 	}
 }
 
-func (s *shipment) sendTogether(parcels []parcel, alone bool) {
+func (s *batchPart) sendTogether(messages []routed, alone bool) {
 	s.wire = s.wire[:0]
-	for i := range parcels {
-		p := &parcels[i]
+	for i := range messages {
+		p := &messages[i]
 		if key, ordered := p.sequence(); ordered && s.stopped[key] {
 			p.Err = errBehindResend
 			continue
@@ -158,13 +158,13 @@ func (s *shipment) sendTogether(parcels []parcel, alone bool) {
 		}
 	}
 	if alone {
-		s.publishAlone(parcels[0].route)
+		s.publishAlone(messages[0].route)
 	} else {
 		s.publish(s.wire)
 	}
-	s.retryNacked(parcels)
+	s.retryNacked(messages)
 	results, failed := s.wire, false
-	for _, p := range parcels {
+	for _, p := range messages {
 		if p.Err != nil {
 			continue
 		}
@@ -174,16 +174,16 @@ func (s *shipment) sendTogether(parcels []parcel, alone bool) {
 		}
 		if alone && (p.Err == nil || errors.Is(p.Err, driver.ErrRejected)) {
 			p.route.proven.Store(true)
-			s.knowledge.largest.Store(max(s.knowledge.largest.Load(), int64(len(p.Body))))
+			s.routeCache.largest.Store(max(s.routeCache.largest.Load(), int64(len(p.Body))))
 		}
 	}
 	if failed {
-		s.keepOrder(parcels)
+		s.keepOrder(messages)
 	}
 	clear(s.wire)
 }
 
-func (s *shipment) publishAlone(way *route) {
+func (s *batchPart) publishAlone(way *route) {
 	s.publishApart(s.wire)
 	if len(s.wire) == 0 || way.ifReturned == nil || !errors.Is(s.wire[0].Err, wire.ErrReturned) {
 		return
@@ -199,11 +199,11 @@ func (s *shipment) publishAlone(way *route) {
 // runs, and of those who declare it at once, all but one are answered, and bind
 // it, before then. A topic's other queues get them twice, so a destination whose
 // refusals have proved real gets no such try. Nor does a message that was overtaken.
-func (s *shipment) retryNacked(parcels []parcel) {
+func (s *batchPart) retryNacked(messages []routed) {
 	if !slices.ContainsFunc(s.wire, func(m wire.Publication) bool { return errors.Is(m.Err, wire.ErrNacked) }) {
 		return
 	}
-	sent := slices.DeleteFunc(slices.Clone(parcels), func(p parcel) bool { return p.Err != nil }) // in step with s.wire
+	sent := slices.DeleteFunc(slices.Clone(messages), func(p routed) bool { return p.Err != nil }) // in step with s.wire
 	var indexes []int
 	overtaken := map[sequence]bool{}
 	for i, p := range slices.Backward(sent) {
@@ -216,7 +216,7 @@ func (s *shipment) retryNacked(parcels []parcel) {
 			indexes = append(indexes, i)
 		}
 	}
-	if indexes == nil || backoff.Sleep(s.client.life, startingTime) != nil {
+	if indexes == nil || driverkit.Sleep(s.client.life, startingTime) != nil {
 		return
 	}
 	slices.Reverse(indexes)
@@ -234,7 +234,7 @@ func (s *shipment) retryNacked(parcels []parcel) {
 	}
 }
 
-func (s *shipment) encode(p *parcel) (m wire.Message, err error) {
+func (s *batchPart) encode(p *routed) (m wire.Message, err error) {
 	m = wire.Message{Exchange: p.route.exchange, Key: p.route.key, Body: p.Body}
 	if m.Properties, err = s.properties(p); err != nil {
 		return m, err
@@ -246,7 +246,7 @@ func (s *shipment) encode(p *parcel) (m wire.Message, err error) {
 		// Declaring took time. If the shorter path needs more of that, the
 		// planned one is cut short instead.
 		left := max(time.Until(p.DueAt), 1)
-		if shorter := ladder.For(left); shorter != p.path && s.knowledge.has(shorter) {
+		if shorter := ladder.For(left); shorter != p.path && s.routeCache.has(shorter) {
 			p.path = shorter
 		}
 		m.Exchange, m.Key, m.Expiration = ladderName, p.path.Key(*p.route.word.Load()), p.path.Expiration(left)
@@ -255,7 +255,7 @@ func (s *shipment) encode(p *parcel) (m wire.Message, err error) {
 }
 
 // properties leaves out what does not fit, if the message is one to salvage.
-func (s *shipment) properties(p *parcel) (wire.Properties, error) {
+func (s *batchPart) properties(p *routed) (wire.Properties, error) {
 	for m := &p.Message; ; {
 		properties, err := header.Encode(m)
 		properties.ContentType = cmp.Or(properties.ContentType, s.client.contentType)
@@ -271,7 +271,7 @@ func (s *shipment) properties(p *parcel) (wire.Properties, error) {
 }
 
 // explain says what became of a message that was not confirmed.
-func (s *shipment) explain(p parcel, err error, alone bool) error {
+func (s *batchPart) explain(p routed, err error, alone bool) error {
 	code, text := wire.Refusal(err)
 	returned := errors.Is(err, wire.ErrReturned)
 	verdict := driver.ErrUnconfirmed
@@ -281,8 +281,8 @@ func (s *shipment) explain(p parcel, err error, alone bool) error {
 	case errors.Is(err, wire.ErrNacked) && p.path != ladder.Path{}:
 		// A rung is never full. Of those who declare it at once, all but one are answered before it runs.
 		verdict = driver.ErrUnavailable
-	case errors.Is(err, wire.ErrNacked) && !p.route.refusable:
-		return nil // by a listener that has died; the others have it
+	case (returned || errors.Is(err, wire.ErrNacked)) && !p.route.refusable:
+		return nil // nobody listens, or a listener has died and the others have it
 	case errors.Is(err, wire.ErrNacked):
 		// A queue with no leader refuses a new channel's messages, as a full one does.
 		if p.route.proven.Load() || time.Now().After(s.electionEnds) {
@@ -310,8 +310,8 @@ func (s *shipment) explain(p parcel, err error, alone bool) error {
 }
 
 // doubt makes later batches declare and prove their routes again.
-func (s *shipment) doubt() {
-	if s.known.Load() == s.knowledge {
+func (s *batchPart) doubt() {
+	if s.known.Load() == s.routeCache {
 		s.forget()
 	}
 }

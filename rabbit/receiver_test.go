@@ -73,7 +73,7 @@ func receive(t *testing.T, address string, intake driver.Intake) (driver.Conn, d
 	password, _ := u.User.Password()
 	conn, err := rabbit.Driver.Open(t.Context(), driver.Config{
 		Hosts: []string{u.Host}, Username: u.User.Username(), Password: driver.NewSecret(password),
-		DialTimeout: patience, WriteTimeout: patience, Heartbeat: patience, Dial: new(net.Dialer).DialContext, Logger: slog.Default(),
+		DialTimeout: waitLimit, WriteTimeout: waitLimit, Heartbeat: waitLimit, Dial: new(net.Dialer).DialContext, Logger: slog.Default(),
 	})
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
@@ -128,6 +128,57 @@ func TestOrderedMemberTakesAllThatAWiderOneLeft(t *testing.T) {
 			}
 		}
 		must(t, r.Close(t.Context()))
+	}
+}
+
+func TestOrderedWindowGrowsAndIsHandedBackInOrder(t *testing.T) {
+	t.Run("Group", func(t *testing.T) {
+		address := sharedURL(t)
+		growOrderedWindow(t, address, fillGroup(t, address, 600))
+	})
+	t.Run("Backlog", func(t *testing.T) {
+		address, group := sharedURL(t), driver.Address{Topic: uniqueName(), Group: "g"}
+		messages, _ := numbered(600)
+		publish(t, open(t, address), group.Topic, messages...)
+		growOrderedWindow(t, address, group)
+	})
+}
+
+func growOrderedWindow(t *testing.T, address string, group driver.Address) {
+	intake := driver.Intake{Address: group, Mode: driver.Ordered, Window: 1}
+	for range 2 {
+		_, r, in := receive(t, address, intake)
+		for window, want := 1, 0; window <= 512; window *= 2 {
+			for r.SetWindow(window); want < window; want++ {
+				if d := next(t, in.deliveries); d.ID != strconv.Itoa(want) {
+					t.Fatalf("with a window of %d, got message %s, want %d", window, d.ID, want)
+				}
+			}
+		}
+		must(t, r.Close(t.Context()))
+	}
+}
+
+// They take more than the adapter may keep, so it drops some and reads them again.
+func TestLargeMessagesLeftByAWiderMemberComeInOrder(t *testing.T) {
+	address := sharedURL(t)
+	group := fillGroup(t, address, 0)
+	messages, ids := numbered(8)
+	for i := range messages {
+		messages[i].Body = make([]byte, 3<<20)
+	}
+	publish(t, open(t, address), group.Topic, messages...)
+	_, r, in := receive(t, address, driver.Intake{Address: group, Mode: driver.Ordered, Window: len(ids)})
+	in.take(len(ids))
+	must(t, r.Close(t.Context()))
+
+	_, r, in = receive(t, address, driver.Intake{Address: group, Mode: driver.Ordered, Window: 1})
+	for _, id := range ids {
+		d := next(t, in.deliveries)
+		if d.ID != id || len(d.Body) != 3<<20 {
+			t.Fatalf("got message %s with %d bytes, want %s", d.ID, len(d.Body), id)
+		}
+		r.Ack([]driver.Receipt{d.Receipt})
 	}
 }
 

@@ -15,7 +15,7 @@ type sequence struct {
 	key string
 }
 
-func (p *parcel) sequence() (_ sequence, ordered bool) {
+func (p *routed) sequence() (_ sequence, ordered bool) {
 	return sequence{p.To, p.Key}, p.Key != "" && p.path == ladder.Path{}
 }
 
@@ -25,7 +25,7 @@ func resent(err error) bool {
 	return err != nil && (errors.Is(err, driver.ErrUnavailable) || errors.Is(err, driver.ErrUnconfirmed))
 }
 
-func (s *shipment) stopIfResent(p *parcel) {
+func (s *batchPart) stopIfResent(p *routed) {
 	if key, ordered := p.sequence(); ordered && resent(p.Err) {
 		if s.stopped == nil {
 			s.stopped = map[sequence]bool{}
@@ -34,12 +34,12 @@ func (s *shipment) stopIfResent(p *parcel) {
 	}
 }
 
-// keepOrder is for parcels that went together and did not all arrive. One that
+// keepOrder is for messages that went together and did not all arrive. One that
 // was not stored, while a later one of its key may have been, must not be resent.
-func (s *shipment) keepOrder(parcels []parcel) {
+func (s *batchPart) keepOrder(messages []routed) {
 	overtaken := map[sequence]bool{}
-	for i := len(parcels) - 1; i >= 0; i-- {
-		p := &parcels[i]
+	for i := len(messages) - 1; i >= 0; i-- {
+		p := &messages[i]
 		key, ordered := p.sequence()
 		switch {
 		case !ordered:

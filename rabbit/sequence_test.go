@@ -22,13 +22,13 @@ func TestOvertakenMessageIsNotResent(t *testing.T) {
 		{"last", returned, driver.ErrUnavailable},
 		{"", nil, nil},
 	}
-	var s shipment
+	var s batchPart
 	for _, r := range results {
-		s.parcels = append(s.parcels, parcel{Outgoing: &driver.Outgoing{Message: driver.Message{Key: r.key}, Err: r.got}})
+		s.messages = append(s.messages, routed{Outgoing: &driver.Outgoing{Message: driver.Message{Key: r.key}, Err: r.got}})
 	}
-	s.keepOrder(s.parcels)
+	s.keepOrder(s.messages)
 	for i, r := range results {
-		if err := s.parcels[i].Err; !errors.Is(err, r.want) {
+		if err := s.messages[i].Err; !errors.Is(err, r.want) {
 			t.Errorf("message %d: got %v, want %v", i, err, r.want)
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/wait"
 )
 
 // maxShares bounds the consumers that a window which keeps growing leaves behind.
@@ -20,7 +21,7 @@ const maxShares = 6
 // by adding one, and shrinks by cancelling the latest.
 type shared struct {
 	*member
-	feed    *feed
+	source  *source
 	private bool
 	wake    chan struct{}
 
@@ -41,12 +42,12 @@ type share struct {
 }
 
 func (m *member) joinShared(ctx context.Context, window int, private bool) (driver.Receiver, error) {
-	f, err := m.newFeed(ctx, 1, math.MaxInt)
+	f, err := m.newSource(ctx, 1, math.MaxInt)
 	if err != nil {
 		return nil, err
 	}
-	s := &shared{member: m, feed: f, private: private, window: window, wake: make(chan struct{}, 1)}
-	f.fitWindow(window)
+	s := &shared{member: m, source: f, private: private, window: window, wake: make(chan struct{}, 1)}
+	f.prefetch.Store(int64(window))
 	var first *mover
 	if err = s.add(ctx, window); err == nil {
 		first, err = m.claimBacklog(ctx) // before any group that subscribes later can
@@ -68,11 +69,14 @@ func (m *member) joinShared(ctx context.Context, window int, private bool) (driv
 	return s, nil
 }
 
+// Addressable implements [driver.Addressee]: whoever may make a private queue may bind it to its label.
+func (s *shared) Addressable() bool { return s.private }
+
 func (s *shared) Ack(receipts []driver.Receipt) {
-	s.feed.settle(receipts, nil)
+	s.source.settle(receipts, nil)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.steerIfNeeded()
+	s.steerIfNeededLocked()
 }
 
 func (s *shared) Release(receipts []driver.Receipt) {
@@ -82,21 +86,21 @@ func (s *shared) Release(receipts []driver.Receipt) {
 		s.parked = append(s.parked, receipts...)
 		return
 	}
-	s.feed.settle(nil, receipts)
-	s.steerIfNeeded()
+	s.source.settle(nil, receipts)
+	s.steerIfNeededLocked()
 }
 
 func (s *shared) SetWindow(n int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.window = min(n, math.MaxUint16)
-	s.feed.fitWindow(n)
-	nudge(s.wake)
+	s.source.prefetch.Store(int64(n))
+	wait.Notify(s.wake)
 }
 
-func (s *shared) steerIfNeeded() {
+func (s *shared) steerIfNeededLocked() {
 	if s.prefetch != s.window {
-		nudge(s.wake)
+		wait.Notify(s.wake)
 	}
 }
 
@@ -105,8 +109,8 @@ func (s *shared) steer(ctx context.Context) error {
 	for {
 		select {
 		case <-s.wake:
-		case <-s.feed.Done():
-			return s.feed.Err()
+		case <-s.source.Done():
+			return s.source.Err()
 		case <-ctx.Done():
 			return nil
 		}
@@ -122,19 +126,19 @@ func (s *shared) step(ctx context.Context) error {
 	s.mu.Lock()
 	window, prefetch := s.window, s.prefetch
 	if prefetch <= window {
-		s.unpark()
+		s.unparkLocked()
 	}
 	s.mu.Unlock()
 
 	carried := s.carried()
 	switch room := window - prefetch - carried; {
 	case room < 0 && prefetch > 0:
-		defer nudge(s.wake)
+		defer wait.Notify(s.wake)
 		return s.drop(ctx)
 	case room > 0 && (window != s.met || carried == 0 || prefetch == 0 || room*(s.maxShares()-2) >= window):
 		// Room that comes back as carried deliveries are settled is taken in so few
 		// steps that there are consumers for them all.
-		defer nudge(s.wake)
+		defer wait.Notify(s.wake)
 		return s.add(ctx, room)
 	default:
 		s.met = window
@@ -144,9 +148,9 @@ func (s *shared) step(ctx context.Context) error {
 
 // carried counts the unsettled deliveries of cancelled consumers.
 func (s *shared) carried() (count int) {
-	s.feed.mu.Lock()
-	defer s.feed.mu.Unlock()
-	for _, l := range s.feed.loans {
+	s.source.mu.Lock()
+	defer s.source.mu.Unlock()
+	for _, l := range s.source.deliveries {
 		if !l.finished && !slices.ContainsFunc(s.shares, func(s share) bool { return s.name == l.consumer }) {
 			count++
 		}
@@ -161,7 +165,7 @@ func (s *shared) add(ctx context.Context, prefetch int) error {
 	s.mu.Lock()
 	s.prefetch += prefetch
 	s.mu.Unlock()
-	name, err := s.feed.consume(ctx, s.queue, prefetch)
+	name, err := s.source.consume(ctx, s.queue, prefetch)
 	s.shares = append(s.shares, share{name, prefetch})
 	return err
 }
@@ -171,7 +175,7 @@ func (s *shared) maxShares() int { return int(s.client.maxConsumers.Load()) }
 func (s *shared) drop(ctx context.Context) error {
 	last := s.shares[len(s.shares)-1]
 	s.shares = s.shares[:len(s.shares)-1]
-	err := s.feed.cancel(ctx, last.name)
+	err := s.source.cancel(ctx, last.name)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.prefetch -= last.prefetch
@@ -185,32 +189,34 @@ func (s *shared) dropAll(ctx context.Context) (err error) {
 	return err
 }
 
-func (s *shared) unpark() {
+func (s *shared) unparkLocked() {
 	if len(s.parked) > 0 {
-		s.feed.settle(nil, s.parked)
+		s.source.settle(nil, s.parked)
 		s.parked = nil
 	}
 }
 
 func (s *shared) Close(ctx context.Context) error {
-	s.feed.mute()
-	s.feed.acknowledgeAll()
+	s.source.mute()
+	s.source.acknowledgeAll()
 	return s.quit(ctx, func(ctx context.Context) (err error) {
 		if s.private {
-			s.feed.Close()
+			s.source.Close()
 			if s.wire.Broken() {
 				return nil
 			}
 			return s.deleteQueue()
 		}
-		defer s.feed.Close()
-		if s.feed.Err() != nil { // Fail has said so, or nothing is left to hand back
+		defer s.source.Close()
+		if s.source.Err() != nil { // Fail has said so, or nothing is left to hand back
 			return nil
 		}
 		if err = s.dropAll(ctx); err == nil {
-			err = s.feed.sync(ctx, s.queue)
+			err = s.source.sync(ctx, s.queue)
 		}
-		s.unpark()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.unparkLocked()
 		return err
 	})
 }

@@ -10,21 +10,24 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rabbit/internal/header"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
 const (
-	batonInterval = 10 * time.Second
-	batonPrefetch = 256
+	tokenInterval = 10 * time.Second
+	tokenPrefetch = 256
+	// unnumbered is what a token that names no number stands for.
+	unnumbered = 256
 
-	// announceWait is how long a member waits for the broker to store a baton or
-	// tally before it goes on without, as it must to help end an alarm.
+	// announceWait is how long a member waits for the broker to store a token or
+	// counter before it goes on without, as it must to help end an alarm.
 	announceWait = 2 * time.Second
 
-	// tallyType tells a tally from a baton. Each has a number as its body.
-	tallyType = "crashes"
+	// counterType tells a counter from a token. Each has a number as its body.
+	counterType = "crashes"
 )
 
 var errTurnLost = errors.New("RabbitMQ has given the ordered group's turn to another member")
@@ -35,12 +38,12 @@ var errTurnLost = errors.New("RabbitMQ has given the ordered group's turn to ano
 // declared before its mode is known. A second queue has one instead, which holds
 // two messages unacknowledged, for the next member to get.
 //
-// The baton tells that member that it is the active one, and how many of the
+// The token tells that member that it is the active one, and how many of the
 // group's messages the last one may have handed back.
 //
-// The tally counts crashes since the group's oldest message was last settled.
+// The counter counts crashes since the group's oldest message was last settled.
 // The broker's count on the messages themselves also rises when a member leaves
-// or rewinds. A member that lives to do so acknowledges its tally, so only a
+// or rewinds. A member that lives to do so acknowledges its counter, so only a
 // crash adds a delivery to that.
 type turns struct {
 	*member
@@ -50,25 +53,25 @@ type turns struct {
 	come    chan struct{} // closed when the member's turn has come
 	renew   chan struct{}
 	crashes atomic.Int64
-	unseen  atomic.Int64 // tallies that the member has sent, and not yet been sent back
+	unseen  atomic.Int64 // counters that the member has sent, and not yet been sent back
 
-	mu            sync.Mutex
-	latest        uint64 // the tag of the last baton to arrive
-	baton, tally  uint64 // the tags of those held, or 0
-	batonPrefetch int    // what the one held says
-	prefetch      int    // what the member's own batons say
-	started       bool   // the member has begun its turn
+	mu             sync.Mutex
+	latest         uint64 // the tag of the last token to arrive
+	token, counter uint64 // the tags of those held, or 0
+	tokenPrefetch  int    // what the one held says
+	prefetch       int    // what the member's own tokens say
+	started        bool   // the member has begun its turn
 }
 
 func (m *member) joinTurns(ctx context.Context, prefetch int) (t *turns, err error) {
 	t = &turns{
-		member: m, queue: batonName(m.queue), prefetch: prefetch,
-		arrived: make(chan wire.Delivery, batonPrefetch), come: make(chan struct{}), renew: make(chan struct{}, 1),
+		member: m, queue: tokenName(m.queue), prefetch: prefetch,
+		arrived: make(chan wire.Delivery, tokenPrefetch), come: make(chan struct{}), renew: make(chan struct{}, 1),
 	}
 	if t.channel, err = m.wire.NewConsumer(ctx, t); err != nil {
 		return nil, err
 	}
-	if err := m.consume(ctx, t.channel, t.queue, "mq-baton", batonPrefetch); err != nil {
+	if err := m.consume(ctx, t.channel, t.queue, "mq-token", tokenPrefetch); err != nil {
 		m.client.spawn(t.channel.Close)
 		return nil, err
 	}
@@ -83,7 +86,7 @@ func (t *turns) Deliver(d *wire.Delivery) { t.arrived <- *d }
 // Flush implements [wire.Handler].
 func (*turns) Flush() {}
 
-// hold keeps one baton and one tally, and acknowledges the others.
+// hold keeps one token and one counter, and acknowledges the others.
 func (t *turns) hold(ctx context.Context) error {
 	for {
 		select {
@@ -94,19 +97,22 @@ func (t *turns) hold(ctx context.Context) error {
 		case <-ctx.Done():
 			return nil
 		}
-		if len(t.arrived) == 0 && !isClosed(t.come) {
+		if len(t.arrived) == 0 && !wait.Closed(t.come) {
 			close(t.come)
 		}
 	}
 }
 
 func (t *turns) take(in *wire.Delivery) {
-	number, _ := strconv.Atoi(string(in.Body))
+	number, err := strconv.Atoi(string(in.Body))
+	if err != nil {
+		number = unnumbered
+	}
 	number = min(max(number, 0), math.MaxUint16)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	spare := in.Tag
-	if in.Type == tallyType {
+	if in.Type == counterType {
 		if !t.started || in.Redelivered {
 			var d driver.Delivery
 			header.Decode(in, &d)
@@ -115,10 +121,10 @@ func (t *turns) take(in *wire.Delivery) {
 			t.unseen.Add(-1)
 		}
 		if int64(number) <= t.crashes.Load() { // or it was on its way when the count was cleared
-			spare, t.tally = t.tally, in.Tag
+			spare, t.counter = t.counter, in.Tag
 		}
-	} else if t.latest = in.Tag; number >= t.batonPrefetch || t.started && number >= t.prefetch {
-		spare, t.baton, t.batonPrefetch = t.baton, in.Tag, number
+	} else if t.latest = in.Tag; number >= t.tokenPrefetch || t.started && number >= t.prefetch {
+		spare, t.token, t.tokenPrefetch = t.token, in.Tag, number
 	}
 	t.acknowledgeLocked(spare)
 }
@@ -129,59 +135,82 @@ func (t *turns) acknowledgeLocked(tag uint64) {
 	}
 }
 
-// begin records that the member is about to consume, and returns its prefetch.
-// A quorum queue lines returned messages up behind those returned earlier, so
-// that is enough for all that the last member can have left among those ready.
-func (t *turns) begin(ctx context.Context, least, ready int) int {
+// begin records that the member is about to consume, and returns how many of the
+// ready messages may have been handed back. It must take all of those at once, as a
+// quorum queue lines returned messages up behind those returned earlier.
+func (t *turns) begin(ctx context.Context, ready int) int {
 	t.mu.Lock()
-	prefetch := max(least, min(t.batonPrefetch, ready))
-	recorded := t.started && prefetch == t.prefetch
-	t.started, t.prefetch = true, prefetch
-	t.mu.Unlock()
-	if !recorded {
-		ctx, cancel := context.WithTimeout(ctx, announceWait)
-		defer cancel()
-		_ = t.announce(ctx) // supply tries again, and reports
+	first := !t.started
+	if first {
+		t.started, t.prefetch = true, max(t.prefetch, t.tokenPrefetch)
 	}
-	return prefetch
+	t.mu.Unlock()
+	if first {
+		t.tryAnnounce(ctx)
+	}
+	return min(t.left(), ready)
+}
+
+// left is the most messages that this member, or the one before it, has handed back.
+func (t *turns) left() int {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.prefetch
+}
+
+// record says how many messages the member may come to hold, before it does.
+func (t *turns) record(ctx context.Context, count int) {
+	t.mu.Lock()
+	more := count > t.prefetch
+	t.prefetch = count
+	t.mu.Unlock()
+	if more {
+		t.tryAnnounce(ctx)
+	}
+}
+
+func (t *turns) tryAnnounce(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, announceWait)
+	defer cancel()
+	_ = t.announce(ctx) // supply tries again, and reports
 }
 
 func (t *turns) announce(ctx context.Context) error {
 	t.mu.Lock()
 	messages := []wire.Message{{Body: []byte(strconv.Itoa(t.prefetch))}}
 	if t.started {
-		messages = append(messages, tallyOf(t.crashes.Load()))
+		messages = append(messages, counterOf(t.crashes.Load()))
 	}
 	t.mu.Unlock()
-	tallies := int64(len(messages) - 1)
-	t.unseen.Add(tallies)
+	counters := int64(len(messages) - 1)
+	t.unseen.Add(counters)
 	_, err := t.client.forward(ctx, t.queue, messages...)
 	if err != nil && ctx.Err() == nil {
-		t.unseen.Add(-tallies)
+		t.unseen.Add(-counters)
 	}
 	return err
 }
 
-func tallyOf(crashes int64) wire.Message {
-	return wire.Message{Properties: wire.Properties{Type: tallyType}, Body: strconv.AppendInt(nil, crashes, 10)}
+func counterOf(crashes int64) wire.Message {
+	return wire.Message{Properties: wire.Properties{Type: counterType}, Body: strconv.AppendInt(nil, crashes, 10)}
 }
 
-// dropTally leaves the broker with no count of crashes, and returns what it was.
-func (t *turns) dropTally() int64 {
+// dropCounter leaves the broker with no count of crashes, and returns what it was.
+func (t *turns) dropCounter() int64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.acknowledgeLocked(t.tally)
-	t.tally = 0
+	t.acknowledgeLocked(t.counter)
+	t.counter = 0
 	return t.crashes.Swap(0)
 }
 
 // clearCrashes starts the count afresh.
 func (t *turns) clearCrashes() {
-	t.dropTally()
-	nudge(t.renew)
+	t.dropCounter()
+	wait.Notify(t.renew)
 }
 
-// supply sends a baton at once, in case there is none, and then fresh ones, so
+// supply sends a token at once, in case there is none, and then fresh ones, so
 // that nothing is held for as long as the broker's consumer timeout. They also
 // show whether the turn is still ours: a partition can move it unannounced.
 func (t *turns) supply(ctx context.Context) error {
@@ -194,16 +223,16 @@ func (t *turns) supply(ctx context.Context) error {
 		if held > 0 && latest == held && time.Now().After(dueBy) {
 			return errTurnLost
 		}
-		pause := min(t.client.consumerTimeout/4, batonInterval)
+		pause := min(t.client.consumerTimeout/4, tokenInterval)
 		if err := t.announce(ctx); err == nil {
 			if failures = 0; latest != held {
 				held, dueBy = latest, time.Now().Add(t.client.WriteTimeout)
 			}
 		} else if ctx.Err() == nil {
 			failures++
-			pause = backoff.Reconnect.After(failures)
-			if backoff.WorthLogging(failures) {
-				t.client.Logger.Warn("mq: cannot renew an ordered group's baton", "queue", t.queue, "error", err)
+			pause = driverkit.ReconnectWait(failures)
+			if driverkit.WorthLogging(failures) {
+				t.client.Logger.Warn("mq: cannot renew an ordered group's token", "queue", t.queue, "error", err)
 			}
 		}
 		select {
@@ -229,9 +258,9 @@ func (t *turns) pass(ctx context.Context, crashes int64) {
 		case <-waiting.Done():
 		}
 	}
-	if crashes = max(crashes, t.dropTally()); crashes > 1 && t.channel.Err() == nil {
+	if crashes = max(crashes, t.dropCounter()); crashes > 1 && t.channel.Err() == nil {
 		ctx, cancel := context.WithTimeout(ctx, announceWait)
 		defer cancel()
-		_, _ = t.client.forward(ctx, t.queue, tallyOf(crashes-1)) // it comes to us, and going back adds one
+		_, _ = t.client.forward(ctx, t.queue, counterOf(crashes-1)) // it comes to us, and going back adds one
 	}
 }

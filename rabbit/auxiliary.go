@@ -5,32 +5,32 @@ import (
 	"sync"
 	"time"
 
-	"github.com/mq/mq/internal/redial"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
-// annexLinger is how long the annex stays open for a next use.
-const annexLinger = 5 * time.Second
+// auxiliaryLinger is how long the auxiliary stays open for a next use.
+const auxiliaryLinger = 5 * time.Second
 
-// annex is the connection for requests that the broker may answer by dropping it.
+// auxiliary is the connection for requests that the broker may answer by dropping it.
 // It does that when it cannot start a queue or reach its leader, and once its
 // dead-lettering has crashed, for every rung until it restarts.
-type annex struct {
-	*redial.Link[*wire.Conn]
+type auxiliary struct {
+	*driverkit.Link[*wire.Conn]
 
 	mu    sync.Mutex
 	users int
 	idle  *time.Timer
 }
 
-func (a *annex) ensure(ctx context.Context, needs []resource) error {
+func (a *auxiliary) ensure(ctx context.Context, needs []resource) error {
 	return a.use(ctx, func(w *wire.Conn) error {
 		_, err := ensure(ctx, w, needs...)
 		return err
 	})
 }
 
-func (a *annex) use(ctx context.Context, work func(*wire.Conn) error) error {
+func (a *auxiliary) use(ctx context.Context, work func(*wire.Conn) error) error {
 	a.mu.Lock()
 	a.users++
 	a.mu.Unlock()
@@ -42,14 +42,14 @@ func (a *annex) use(ctx context.Context, work func(*wire.Conn) error) error {
 	return work(w)
 }
 
-func (a *annex) leave(w *wire.Conn) {
+func (a *auxiliary) leave(w *wire.Conn) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.users--; w == nil {
 		return
 	}
 	a.stopTimer()
-	a.idle = time.AfterFunc(annexLinger, func() {
+	a.idle = time.AfterFunc(auxiliaryLinger, func() {
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		if a.users == 0 {
@@ -58,7 +58,7 @@ func (a *annex) leave(w *wire.Conn) {
 	})
 }
 
-func (a *annex) stopTimer() {
+func (a *auxiliary) stopTimer() {
 	if a.idle != nil {
 		a.idle.Stop()
 	}

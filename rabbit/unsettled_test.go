@@ -8,10 +8,10 @@ import (
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
-func TestLedgerSharesAcknowledgements(t *testing.T) {
-	var l ledger
+func TestUnsettledSharesAcknowledgements(t *testing.T) {
+	var l unsettled
 	for tag := range uint64(8) {
-		l.loans = append(l.loans, loan{tag: tag + 1})
+		l.deliveries = append(l.deliveries, delivery{tag: tag + 1})
 	}
 	for i, step := range []struct {
 		finish []uint64
@@ -33,9 +33,9 @@ func TestLedgerSharesAcknowledgements(t *testing.T) {
 	}
 }
 
-func TestLedgerSettlesEachDeliveryOnceAndAsAsked(t *testing.T) {
+func TestUnsettledSettlesEachDeliveryOnceAndAsAsked(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	var l ledger
+	var l unsettled
 	var last uint64
 	unsettled, asked := map[uint64]bool{}, map[uint64]wire.Settlement{}
 	broker := func(settlements []wire.Settlement) {
@@ -66,7 +66,7 @@ func TestLedgerSettlesEachDeliveryOnceAndAsAsked(t *testing.T) {
 	}
 	for range 5000 {
 		last++
-		l.loans, unsettled[last] = append(l.loans, loan{tag: last}), true
+		l.deliveries, unsettled[last] = append(l.deliveries, delivery{tag: last}), true
 		for range 4 {
 			answer(last-random.Uint64N(min(last, 8)), random.IntN(5) == 0)
 		}
@@ -75,7 +75,7 @@ func TestLedgerSettlesEachDeliveryOnceAndAsAsked(t *testing.T) {
 	for tag := range last {
 		answer(tag+1, false)
 	}
-	if broker(l.acknowledge(nil, true)); len(unsettled)+len(l.loans) > 0 {
-		t.Errorf("the broker still holds %v, and the ledger %v", unsettled, l.loans)
+	if broker(l.acknowledge(nil, true)); len(unsettled)+len(l.deliveries) > 0 {
+		t.Errorf("the broker still holds %v, and the unsettled %v", unsettled, l.deliveries)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rabbit/internal/ladder"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
@@ -25,21 +26,21 @@ const (
 	electionTime = 15 * time.Second
 )
 
-// outlet is the publishing connection, with what it has learnt of the broker.
-type outlet struct {
+// publisher is the publishing connection, with what it has learnt of the broker.
+type publisher struct {
 	*wire.Conn
 	client       *conn
 	electionEnds time.Time
-	known        atomic.Pointer[knowledge]
+	known        atomic.Pointer[routeCache]
 	stock        atomic.Pointer[rungStock] // nil unless the broker has refused a rung
 
 	mu    sync.Mutex
-	main  *lane
-	spare []*lane
+	main  *confirmChannel
+	spare []*confirmChannel
 }
 
-// knowledge is replaced as a whole when any of it proves wrong.
-type knowledge struct {
+// routeCache is replaced as a whole when any of it proves wrong.
+type routeCache struct {
 	largest atomic.Int64 // body that was confirmed
 
 	mu     sync.Mutex
@@ -69,16 +70,16 @@ type route struct {
 type declaration struct {
 	done <-chan struct{}
 	err  error
-	// again is when to repeat it, or zero. It is guarded by the knowledge's mutex.
+	// again is when to repeat it, or zero. It is guarded by the routeCache's mutex.
 	again time.Time
 }
 
-func (c *conn) dialOutlet(ctx context.Context) (*outlet, error) {
+func (c *conn) dialPublisher(ctx context.Context) (*publisher, error) {
 	w, address, err := c.dial(ctx, "publishing")
 	if err != nil {
 		return nil, err
 	}
-	o := &outlet{Conn: w, client: c}
+	o := &publisher{Conn: w, client: c}
 	o.forget()
 	if c.hasPublished {
 		c.Logger.Info("mq: reconnected", "to", "RabbitMQ at "+address+" for publishing")
@@ -88,9 +89,9 @@ func (c *conn) dialOutlet(ctx context.Context) (*outlet, error) {
 	return o, nil
 }
 
-// outlet refuses to add to what an alarm is holding up, so that the caller
+// publisher refuses to add to what an alarm is holding up, so that the caller
 // knows that its messages were not stored.
-func (c *conn) outlet(ctx context.Context) (*outlet, error) {
+func (c *conn) publisher(ctx context.Context) (*publisher, error) {
 	o, err := c.publishing.Get(ctx)
 	if err == nil {
 		err = o.Alarm()
@@ -98,12 +99,12 @@ func (c *conn) outlet(ctx context.Context) (*outlet, error) {
 	return o, classify(err)
 }
 
-func (o *outlet) forget() {
-	o.known.Store(&knowledge{routes: map[destination]*route{}, rungs: map[ladder.Rung]*declaration{}})
+func (o *publisher) forget() {
+	o.known.Store(&routeCache{routes: map[destination]*route{}, rungs: map[ladder.Rung]*declaration{}})
 }
 
 // route returns the way to a destination, which may still be being declared.
-func (o *outlet) route(k *knowledge, to destination) *route {
+func (o *publisher) route(k *routeCache, to destination) *route {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if r := k.routes[to]; r != nil && r.stands() {
@@ -112,8 +113,8 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 		}
 		return r
 	}
-	r := &route{place: o.client.place(to.Address), refusable: to.Group != "" || !listenersOnly(to.Topic)}
-	if to.Group == "" {
+	r := &route{place: o.client.place(to.Address), refusable: !o.client.traits(to.Topic).NoGroups}
+	if to.Group == "" && r.refusable {
 		_, backlog := o.client.backlog(to.Topic)
 		if all := slices.Concat(backlog, r.needs); to.delayed || r.theirs {
 			r.needs = all
@@ -139,7 +140,7 @@ func (o *outlet) route(k *knowledge, to destination) *route {
 }
 
 // ladder returns the declarations that a path must still wait for.
-func (o *outlet) ladder(k *knowledge, path ladder.Path) (pending []*declaration) {
+func (o *publisher) ladder(k *routeCache, path ladder.Path) (pending []*declaration) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if !k.frame.stands() {
@@ -164,7 +165,7 @@ func (o *outlet) ladder(k *knowledge, path ladder.Path) (pending []*declaration)
 	return pending
 }
 
-func (k *knowledge) has(path ladder.Path) bool {
+func (k *routeCache) has(path ladder.Path) bool {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for r := range path.Hops {
@@ -175,7 +176,7 @@ func (k *knowledge) has(path ladder.Path) bool {
 	return true
 }
 
-func (o *outlet) declare(needs []resource) *declaration {
+func (o *publisher) declare(needs []resource) *declaration {
 	return o.begin(func(ctx context.Context) error { return o.client.ensure(ctx, needs) })
 }
 
@@ -191,20 +192,20 @@ func (c *conn) ensure(ctx context.Context, needs []resource) error {
 // declareRelayed finds the word that leads from the ladder to a route's place:
 // through its relay, or straight there for as long as that is not known to run.
 // A rung that meets a queue which is still starting tries again only minutes later.
-func (o *outlet) declareRelayed(r *route) *declaration {
+func (o *publisher) declareRelayed(r *route) *declaration {
 	return o.begin(func(ctx context.Context) error {
 		if err := o.client.ensure(ctx, r.needs); err != nil {
 			return err
 		}
 		relay, needs := r.relay()
 		relayed, direct := ladder.Word(relay), ladder.Word(r.name)
-		err := o.client.annex.ensure(ctx, needs)
+		err := o.client.auxiliary.ensure(ctx, needs)
 		if r.theirs { // the two are the same
 			r.word.Store(&relayed)
 			return err
 		}
 		if word := r.word.Load(); err == nil && (word == nil || *word != relayed) {
-			err = o.client.annex.use(ctx, func(w *wire.Conn) error {
+			err = o.client.auxiliary.use(ctx, func(w *wire.Conn) error {
 				_, _, err := o.client.inspectAsConsumer(ctx, w, relay) // what it is sent goes back, and expires
 				return err
 			})
@@ -219,29 +220,29 @@ func (o *outlet) declareRelayed(r *route) *declaration {
 }
 
 // declareDelayed is for what may hold a queue that dead-letters.
-func (o *outlet) declareDelayed(after *declaration, needs []resource) *declaration {
+func (o *publisher) declareDelayed(after *declaration, needs []resource) *declaration {
 	return o.begin(func(ctx context.Context) error {
 		if after != nil {
 			if err := after.wait(ctx); err != nil {
 				return err
 			}
 		}
-		return o.client.annex.ensure(ctx, needs)
+		return o.client.auxiliary.ensure(ctx, needs)
 	})
 }
 
 // begin works in the background, so that a batch waits once for all that it needs.
-func (o *outlet) begin(work func(context.Context) error) *declaration {
+func (o *publisher) begin(work func(context.Context) error) *declaration {
 	d := &declaration{err: fmt.Errorf("%w: connection", driver.ErrClosed)}
 	d.done = o.client.spawn(func() { d.err = classify(work(o.client.life)) })
 	return d
 }
 
-func (d *declaration) succeeded() bool { return d != nil && isClosed(d.done) && d.err == nil }
+func (d *declaration) succeeded() bool { return d != nil && wait.Closed(d.done) && d.err == nil }
 
 // stands reports whether there is no need to try again.
 func (d *declaration) stands() bool {
-	return d != nil && (!isClosed(d.done) || d.err == nil)
+	return d != nil && (!wait.Closed(d.done) || d.err == nil)
 }
 
 // dueAgain reports true once in each period. Nobody waits for the repetition.
@@ -254,7 +255,7 @@ func (d *declaration) dueAgain() bool {
 }
 
 func (d *declaration) wait(ctx context.Context) error {
-	if isClosed(d.done) {
+	if wait.Closed(d.done) {
 		return d.err
 	}
 	select {
@@ -268,7 +269,7 @@ func (d *declaration) wait(ctx context.Context) error {
 // forward puts messages, as they are, in a queue that exists. They go on their
 // way even if ctx ends first. With an error it returns those that were stored, by index.
 func (c *conn) forward(ctx context.Context, queue string, messages ...wire.Message) (stored []int, err error) {
-	o, err := c.outlet(ctx)
+	o, err := c.publisher(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -277,7 +278,7 @@ func (c *conn) forward(ctx context.Context, queue string, messages ...wire.Messa
 		m.Exchange, m.Key = "", queue
 		publications[i] = wire.Publication{Message: m, Err: wire.ErrNotSent}
 	}
-	if err := waitFor(ctx, c.spawn(func() { o.publishApart(publications) })); err != nil {
+	if err := wait.For(ctx, c.spawn(func() { o.publishApart(publications) })); err != nil {
 		return nil, err
 	}
 	for i := range publications {
@@ -288,22 +289,4 @@ func (c *conn) forward(ctx context.Context, queue string, messages ...wire.Messa
 		}
 	}
 	return stored, err
-}
-
-func waitFor(ctx context.Context, done <-chan struct{}) error {
-	select {
-	case <-done:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func isClosed(done <-chan struct{}) bool {
-	select {
-	case <-done:
-		return true
-	default:
-		return false
-	}
 }

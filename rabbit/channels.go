@@ -8,15 +8,15 @@ import (
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
-// lane is a publishing channel. It is given up after a nack: on 3.10, a channel
+// confirmChannel is a publishing channel. It is given up after a nack: on 3.10, a channel
 // that first met a queue while that had no leader refuses its messages for ever.
-type lane struct {
+type confirmChannel struct {
 	*wire.Publisher
 	users sync.WaitGroup
 }
 
-// publish sends messages on the lane that all batches share.
-func (o *outlet) publish(messages []wire.Publication) {
+// publish sends messages on the confirmChannel that all batches share.
+func (o *publisher) publish(messages []wire.Publication) {
 	if len(messages) == 0 {
 		return
 	}
@@ -27,9 +27,9 @@ func (o *outlet) publish(messages []wire.Publication) {
 	l.publish(messages, err)
 }
 
-// publishApart sends messages on a lane of their own, whose closing harms no others.
-func (o *outlet) publishApart(messages []wire.Publication) {
-	var l *lane
+// publishApart sends messages on a confirmChannel of their own, whose closing harms no others.
+func (o *publisher) publishApart(messages []wire.Publication) {
+	var l *confirmChannel
 	o.mu.Lock()
 	if last := len(o.spare) - 1; last >= 0 {
 		l, o.spare = o.spare[last], o.spare[:last]
@@ -44,7 +44,7 @@ func (o *outlet) publishApart(messages []wire.Publication) {
 }
 
 // enter returns l, or its replacement, for one call of publish.
-func (o *outlet) enter(l *lane) (*lane, error) {
+func (o *publisher) enter(l *confirmChannel) (*confirmChannel, error) {
 	if old := l; old != nil && (old.Err() != nil || old.HasNacked()) {
 		o.client.spawn(func() {
 			old.users.Wait()
@@ -60,14 +60,14 @@ func (o *outlet) enter(l *lane) (*lane, error) {
 		if err != nil {
 			return nil, err
 		}
-		l = &lane{Publisher: p}
+		l = &confirmChannel{Publisher: p}
 	}
 	l.users.Add(1)
 	return l, nil
 }
 
-// publish takes the error of enter, with which there is no lane.
-func (l *lane) publish(messages []wire.Publication, err error) {
+// publish takes the error of enter, with which there is no confirmChannel.
+func (l *confirmChannel) publish(messages []wire.Publication, err error) {
 	if err == nil {
 		defer l.users.Done()
 		l.Publish(messages)
