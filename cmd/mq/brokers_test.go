@@ -236,3 +236,30 @@ func TestALaterInterruptEndsAtOnce(t *testing.T) {
 	}()
 	sub.exitsSilently(exitInterrupted) // had it waited out its grace, it would say so
 }
+
+func TestOnCallOnNSQ(t *testing.T) {
+	t.Parallel()
+	nsqd := testbroker.StartNSQD(t)
+	plain, _, _ := strings.Cut(nsqd.URL, "?")
+	s := newShell(t, plain+"?nsqd_http="+nsqd.HTTPAddr)
+	s.topic = "orders"
+	s.group(numbered(3)...).deadLetter(3, "no stock")
+	s.dlq("summary").exits(exitOK, "3 ", "no stock")
+	s.dlq("discard --id m0 --yes").exits(exitOK, "Discarded 1 ")
+	s.dlq("edit --id m1 --body mended").exits(exitOK, "Redrove 1 ")
+	s.run("peek", "orders", "g").exits(exitOK, "m1", "mended")
+	s.run("sub", "orders", "g", "--url", plain).exits(exitUnsupported, "nsqd_http", "--create")
+	s.run("move", "orders", "g", "--to-group", "new", "--create", "--yes").exits(exitOK, "Moved 1 ", "1 dead letter")
+
+	// Enough for batches.
+	s.group(numbered(3 * singleWrites)...)
+	firstAttempts(t, map[string]bool{}, s.take(3*singleWrites))
+
+	s.run("sub", "orders", "gg").exits(exitNotFound, `did you mean "g"`)
+	equal(t, "topics", s.run("topics").exits(exitOK).stdout, "orders\n")
+	s.run("purge", "orders", "new", "--yes").exits(exitOK, "Purged 3001 ")
+	s.run("delete", "group", "orders", "g", "--yes").exits(exitOK, "1 dead letter")
+	equal(t, "groups", len(decode[statsJSON](s.run("stats", "--json").exits(exitOK))), 1)
+	s.run("delete", "topic", "orders", "--yes").exits(exitOK)
+	s.run("topics").exits(exitOK, "No topics")
+}
