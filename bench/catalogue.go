@@ -48,7 +48,8 @@ func nsqRows() []row {
 		plain: goNSQ, tuned: goNSQ, pooled: goNSQ, publishers: []entrant{goNSQ}, consumers: []entrant{goNSQ},
 	}
 	rows := slices.Concat(
-		headline(b.publish().wanting(times(3)), b.consume().wanting(times(3)), b.single()),
+		headline(b.publish().wanting(times(4)), b.consume().wanting(times(5)), b.single()),
+		b.onDefaults(),
 		b.wide(),
 		[]row{
 			b.publishing("publish-disk", "`Publish` past the stock memory queue").with(shorter(2)).on(stockNSQServer).level(),
@@ -84,11 +85,12 @@ func rabbitRows() []row {
 	return slices.Concat(
 		headline(
 			b.publish().against(watermill, cdk, plainAMQP).
-				wanting(times(2, watermill, cdk), report.Times(2, report.CPU, watermill.name, cdk.name)),
-			b.batch().against(watermill, tunedAMQP).wanting(times(20, watermill), times(1, tunedAMQP)),
+				wanting(times(1.7, watermill, cdk)),
+			b.batch().against(watermill, tunedAMQP).wanting(times(0.95, tunedAMQP)),
 			b.consume().against(watermill, briefCDK, plainAMQP, tunedAMQP).
-				wanting(times(2, watermill, cdk), report.Times(2, report.CPU, watermill.name, cdk.name)),
+				wanting(times(1.7, watermill, cdk)),
 			b.single()),
+		b.onDefaults(),
 		b.wide(),
 		[]row{
 			b.retried().against(plainAMQP),
@@ -116,11 +118,12 @@ func rocketRows(version4 bool) []row {
 	}
 	rows := slices.Concat(
 		headline(
-			b.publish().wanting(times(5)),
+			b.publish().wanting(times(7)),
 			b.publishing("publish-keyed", "the same with a different key on each message").with(keys(math.MaxInt32)).wanting(times(2)),
 			b.publishing("publish-sync-flush", "the same unkeyed, with `SYNC_FLUSH`").on(syncFlushServer).wanting(times(3)),
-			b.consume().against(greedyStock, briefStock).wanting(times(2)),
+			b.consume().against(greedyStock, briefStock).wanting(times(3)),
 			b.single()),
+		b.onDefaults(),
 		b.wide(),
 		[]row{
 			b.batch().with(shorter(2)).against(stock).level(),

@@ -70,6 +70,26 @@ func (b *broker) wide() []row {
 	)
 }
 
+// onDefaults returns the rows in which nothing is set but the concurrency.
+func (b *broker) onDefaults() []row {
+	jobs := func(name, title string, count int, each time.Duration, members, latecomers, concurrency, longEvery int) row {
+		return b.newRow(name, title, work.Jobs).against(b.plain).slow().by(report.Slowdown).wanting(report.Bound(1.25, report.Slowdown)).
+			with(func(s *work.Spec) {
+				s.Count, s.JobTime, s.LongEvery, s.Members, s.Latecomers = count, each, longEvery, members, latecomers
+				s.Handlers, s.InFlight, s.SlowJobs = concurrency, 0, true
+			})
+	}
+	untuned, tuned := func(s *work.Spec) { s.InFlight = 0 }, baseline("window capped at 256", func(s *work.Spec) { s.InFlight = 256 })
+	return append(
+		headline(
+			jobs("jobs-24x1", "48 jobs of 200 ms, 24 members of 1", 48, 200*time.Millisecond, 24, 0, 1, 0),
+			jobs("jobs-4x16", "64 jobs of 1 s, 4 members of 16", 64, time.Second, 4, 0, 16, 0),
+			jobs("jobs-late", "48 jobs of 1 s wait at a member of 4, and five more start", 48, time.Second, 1, 5, 4, 0),
+			jobs("jobs-mixed", "240 jobs of 20 ms, one in ten 25 times longer, 12 members of 1", 240, 20*time.Millisecond, 12, 0, 1, 10)),
+		b.consuming("defaults", "consume on default options").with(untuned).against(tuned).wanting(times(0.95, tuned)),
+		b.consuming("defaults-2ms", "consume on default options, 2 ms away").with(untuned, shorter(2)).through(far).against(tuned).wanting(times(0.85, tuned)))
+}
+
 func (b *broker) retried() row {
 	return b.consuming("retried", "consume, every message failing once").against().
 		with(shorter(6), func(s *work.Spec) { s.FailOnce = true })

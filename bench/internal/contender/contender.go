@@ -65,6 +65,7 @@ type Config struct {
 	Handlers   int
 	InFlight   int // for each topic; 0 leaves it to the library
 
+	SlowJobs      bool // each handler takes one message at a time
 	LowLatency    bool
 	Ordered       bool
 	Broadcast     bool

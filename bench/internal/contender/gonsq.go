@@ -27,6 +27,10 @@ func openGoNSQ(cfg Config) (*goNSQ, error) {
 	s.MaxInFlight, s.MaxAttempts, s.WriteTimeout = cfg.InFlight, 0, 10*time.Second
 	// The largest buffer and the shortest tick that a stock nsqd grants.
 	s.OutputBufferSize, s.OutputBufferTimeout = 64<<10, 25*time.Millisecond
+	if cfg.InFlight == 0 {
+		s = nsq.NewConfig()
+		s.MaxInFlight = max(cfg.Handlers, 1) // or all handlers but one would idle
+	}
 	if cfg.LowLatency {
 		s.OutputBufferSize, s.OutputBufferTimeout = -1, 0
 	}

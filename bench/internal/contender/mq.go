@@ -102,8 +102,10 @@ func (c *ours) Subscribe(ctx context.Context, h Handler) error {
 		return nil
 	})
 	opts := []mq.SubscribeOption{
-		mq.WithConcurrency(c.Handlers), mq.WithMaxInFlight(c.InFlight),
-		mq.WithRetryDelay(func(int) time.Duration { return 0 }),
+		mq.WithConcurrency(c.Handlers), mq.WithRetryDelay(func(int) time.Duration { return 0 }),
+	}
+	if c.InFlight > 0 {
+		opts = append(opts, mq.WithMaxInFlight(c.InFlight))
 	}
 	if c.Ordered {
 		opts = append(opts, mq.WithOrdering())

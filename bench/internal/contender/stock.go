@@ -161,6 +161,9 @@ func (c *stock) Subscribe(_ context.Context, h Handler) error {
 		consumer.WithConsumeGoroutineNums(c.Handlers), consumer.WithConsumeMessageBatchMaxSize(32),
 		consumer.WithConsumeConcurrentlyMaxSpan(math.MaxUint16),
 	}
+	if c.SlowJobs {
+		opts = append(opts, consumer.WithConsumeMessageBatchMaxSize(1))
+	}
 	if c.InFlight > 0 {
 		// The limit for a topic, divided by the queues of all topics, replaces that for a queue.
 		opts = append(opts, consumer.WithPullThresholdForQueue(int64(c.InFlight/queuesPerTopic)),

@@ -76,6 +76,7 @@ var (
 	CPU      = Metric{"µs CPU", false, func(s work.Sample) float64 { return s.CPU }}
 	OtherCPU = Metric{"µs other CPU", false, func(s work.Sample) float64 { return s.OtherCPU }}
 	Allocs   = Metric{"allocations", false, func(s work.Sample) float64 { return s.Allocs }}
+	Slowdown = Metric{"× the ideal time", false, func(s work.Sample) float64 { return s.Slowdown }}
 	Resident = Metric{"MiB resident", false, func(s work.Sample) float64 { return s.Resident }}
 )
 

@@ -26,6 +26,8 @@ const (
 	Flow Shape = "flow"
 	// Start times a new client up to its first message, Count times.
 	Start Shape = "start"
+	// Jobs times one batch of Count slow jobs over several members.
+	Jobs Shape = "jobs"
 	// Outage publishes for a Duration to a broker that cannot be reached.
 	Outage Shape = "outage"
 )
@@ -54,6 +56,10 @@ type Spec struct {
 	FailOnce bool          // every message's first attempt fails
 	Slow     time.Duration // at any moment, one handler is taking this long
 
+	Members, Latecomers int // who join before the jobs are published, and after
+	JobTime             time.Duration
+	LongEvery           int // one job in so many takes 25 times as long
+
 	CPUProfile string // a file for the timed part's profile
 }
 
@@ -65,6 +71,7 @@ type Sample struct {
 	CPU      float64 `json:"cpu,omitempty"`       // the client's microseconds a message
 	OtherCPU float64 `json:"other_cpu,omitempty"` // the rest of the machine's, chiefly the broker's
 	Allocs   float64 `json:"allocs,omitempty"`    // a message
+	Slowdown float64 `json:"slowdown,omitempty"`  // the time taken, over the ideal
 	Resident float64 `json:"resident,omitempty"`  // the process's peak, in MiB
 
 	Duplicates int64 `json:"duplicates,omitempty"`
@@ -87,7 +94,7 @@ func Run(ctx context.Context, spec Spec) (Sample, error) {
 	spec.Quiet = spec.FailOnce || spec.DeadLetter || spec.Shape == Outage
 	r := &run{Spec: spec, ledger: newLedger(spec), meter: meter{profile: spec.CPUProfile}}
 	shapes := map[Shape]func(context.Context) error{
-		Publish: r.publish, Consume: r.consume, Flow: r.flow, Start: r.start, Outage: r.outage,
+		Publish: r.publish, Consume: r.consume, Flow: r.flow, Start: r.start, Outage: r.outage, Jobs: r.jobs,
 	}
 	err := r.withLoader(ctx, 0, func(c contender.Client) error { return c.Declare(ctx) })
 	if err == nil {
