@@ -3,11 +3,14 @@ package txn
 import (
 	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/backoff"
 	"github.com/mq/mq/internal/consume"
 	"github.com/mq/mq/internal/stored"
 	"github.com/mq/mq/internal/wait"
@@ -34,6 +37,7 @@ const (
 type decisionSet struct {
 	producer *Producer
 	notifier
+	readingBacklog atomic.Bool
 
 	mu                        sync.Mutex
 	byKey                     map[string]decision
@@ -73,6 +77,28 @@ func (ds *decisionSet) joined() {
 	ds.informedAt = ds.joinedAt.Add(joinGrace)
 }
 
+// awaitBacklog puts off the checks until every queue of halves has been read to where it
+// ended, if the driver can tell. A hand-over may be in one that is slow to start.
+func (ds *decisionSet) awaitBacklog(ctx context.Context, halves *consume.Subscription) {
+	reporter, tells := halves.Receiver().(driver.EndReporter)
+	if !tells {
+		return
+	}
+	ds.readingBacklog.Store(true)
+	go func() {
+		ctx, cancel := context.WithTimeout(ctx, reminderEvery) // a busy group may never get there
+		defer cancel()
+		for over := false; !over && backoff.Sleep(ctx, joinGrace/6) == nil; {
+			reached, err := reporter.ReachedEnd(ctx)
+			over = reached || errors.Is(err, driver.ErrUnsupported)
+		}
+		ds.mu.Lock()
+		defer ds.mu.Unlock()
+		ds.informedAt = time.Now().Add(joinGrace)
+		ds.readingBacklog.Store(false)
+	}()
+}
+
 // isBacklog reports whether a half has waited since before this member joined. A
 // hand-over may be behind it in the queue, so nothing is checked while such halves
 // keep coming, and each goes to the back.
@@ -99,7 +125,7 @@ func (ds *decisionSet) untilInformed() time.Duration {
 	} else if ds.degradedSince = cmp.Or(ds.degradedSince, now); now.Sub(ds.degradedSince) < longestDoubt {
 		ds.doubtUntil = now.Add(reminderEvery + joinGrace)
 	}
-	if ds.informedAt.IsZero() {
+	if ds.informedAt.IsZero() || ds.readingBacklog.Load() {
 		return joinGrace
 	}
 	return max(ds.informedAt.Sub(now), ds.doubtUntil.Sub(now))

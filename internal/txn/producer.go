@@ -111,7 +111,9 @@ func (t *Producer) join(ctx context.Context) (err error) {
 	cfg.Concurrency = consume.WithinWindow(t.Caps, maxHeldHalves)
 	cfg.MaxInFlight = cfg.Concurrency
 	t.halves, err = t.Subscribe(ctx, cfg)
-	t.decisions.joined()
+	if t.decisions.joined(); err == nil {
+		t.decisions.awaitBacklog(t.life, t.halves)
+	}
 	return err
 }
 
