@@ -1,16 +1,15 @@
 package rabbit
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
 	"regexp"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rabbit/internal/ladder"
 )
 
@@ -48,18 +47,14 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 	if err := c.auxiliary.ensure(ctx, p.resources); err != nil {
 		return classify(err)
 	}
-	var declaring sync.WaitGroup
 	rungs := ladder.Rungs()
-	failures := make([]error, maxStarting)
-	for first := range failures {
-		declaring.Go(func() {
-			for i := first; i < len(rungs) && failures[first] == nil; i += maxStarting {
-				failures[first] = c.auxiliary.ensure(ctx, rung(rungs[i]))
-			}
-		})
-	}
-	declaring.Wait()
-	if err := cmp.Or(failures...); err != nil {
+	err = driverkit.Each(make([]struct{}, maxStarting), func(first int, _ struct{}) (err error) {
+		for i := first; i < len(rungs) && err == nil; i += maxStarting {
+			err = c.auxiliary.ensure(ctx, rung(rungs[i]))
+		}
+		return err
+	})
+	if err != nil {
 		return classify(err)
 	}
 	if usage.User != "" {

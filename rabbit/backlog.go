@@ -10,6 +10,7 @@ import (
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/internal/wait"
+	"github.com/mq/mq/rabbit/internal/header"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
 
@@ -114,18 +115,18 @@ func (m *member) claimBacklog(ctx context.Context) (*mover, error) {
 		return nil, err
 	}
 	if err := v.take(ctx, 1); err != nil {
-		m.client.spawn(v.channel.Close)
+		m.client.tasks.Go(v.channel.Close)
 		return nil, err
 	}
 	return v, nil
 }
 
 // Deliver implements [wire.Handler]. The prefetch keeps it from blocking.
-func (v *mover) Deliver(d *wire.Delivery) {
-	in := backlogged{tag: d.Tag, size: len(d.Body)}
+func (v *mover) Deliver(d *amqp.Delivery) {
+	in := backlogged{tag: d.DeliveryTag, size: len(d.Body)}
 	if held := v.bytes.Load(); held == 0 || held+int64(in.size) <= maxReadAhead {
 		v.bytes.Add(int64(in.size))
-		in.message = new(d.Message)
+		in.message = &wire.Message{Publishing: header.Copy(d)}
 	}
 	v.arrived <- in
 }
@@ -141,7 +142,7 @@ func (*mover) Flush() {}
 // move goes on until no messages are left to it.
 func (v *mover) move(ctx context.Context) error {
 	defer func() { _ = wait.For(ctx, v.client.spawn(v.channel.Close)) }()
-	grace, cancel := context.WithCancel(v.client.life)
+	grace, cancel := context.WithCancel(v.client.tasks.Context())
 	defer cancel()
 	defer context.AfterFunc(ctx, func() {
 		_ = driverkit.Sleep(grace, moveGrace)

@@ -10,21 +10,19 @@ import (
 
 // confirmChannel is a publishing channel. It is given up after a nack: on 3.10, a channel
 // that first met a queue while that had no leader refuses its messages for ever.
+// So it is after a stall, or its other messages would soon be held up too.
 type confirmChannel struct {
 	*wire.Publisher
 	users sync.WaitGroup
 }
 
 // publish sends messages on the confirmChannel that all batches share.
-func (o *publisher) publish(messages []wire.Publication) {
-	if len(messages) == 0 {
-		return
-	}
+func (o *publisher) publish(messages []wire.Publication, stalled func()) {
 	o.mu.Lock()
 	l, err := o.enter(o.main)
 	o.main = l
 	o.mu.Unlock()
-	l.publish(messages, err)
+	l.publish(messages, stalled, err)
 }
 
 // publishApart sends messages on a confirmChannel of their own, whose closing harms no others.
@@ -36,7 +34,7 @@ func (o *publisher) publishApart(messages []wire.Publication) {
 	}
 	o.mu.Unlock()
 	l, err := o.enter(l)
-	if l.publish(messages, err); err == nil {
+	if l.publish(messages, func() {}, err); err == nil {
 		o.mu.Lock()
 		o.spare = append(o.spare, l)
 		o.mu.Unlock()
@@ -45,15 +43,15 @@ func (o *publisher) publishApart(messages []wire.Publication) {
 
 // enter returns l, or its replacement, for one call of publish.
 func (o *publisher) enter(l *confirmChannel) (*confirmChannel, error) {
-	if old := l; old != nil && (old.Err() != nil || old.HasNacked()) {
-		o.client.spawn(func() {
+	if old := l; old != nil && (old.Err() != nil || old.Troubled()) {
+		o.client.tasks.Go(func() {
 			old.users.Wait()
 			old.Close()
 		})
 		l = nil
 	}
 	if l == nil {
-		p, err := o.NewPublisher(o.client.life)
+		p, err := o.NewPublisher(o.client.tasks.Context())
 		if errors.Is(err, wire.ErrTimeout) && o.Alarm() == nil {
 			_ = o.Close()
 		}
@@ -67,10 +65,10 @@ func (o *publisher) enter(l *confirmChannel) (*confirmChannel, error) {
 }
 
 // publish takes the error of enter, with which there is no confirmChannel.
-func (l *confirmChannel) publish(messages []wire.Publication, err error) {
+func (l *confirmChannel) publish(messages []wire.Publication, stalled func(), err error) {
 	if err == nil {
 		defer l.users.Done()
-		l.Publish(messages)
+		l.Publish(messages, stalled)
 		return
 	}
 	for i := range messages {

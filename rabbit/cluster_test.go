@@ -3,9 +3,11 @@ package rabbit_test
 import (
 	"context"
 	"fmt"
+	"net"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -116,5 +118,44 @@ func TestClusterLosesNodesButNoMessage(t *testing.T) {
 	must(t, bystander.Close())
 	if disorder := groups["ordered"].disorder; len(disorder) > 0 {
 		t.Errorf("out of order: %q", disorder)
+	}
+	must(t, nodes[1].Start())
+	queueWithoutAMajorityHoldsUpNoOther(t, nodes)
+}
+
+func queueWithoutAMajorityHoldsUpNoOther(t *testing.T, nodes []*testbroker.RabbitNode) {
+	const timeout = 4 * time.Second
+	var dials atomic.Int64
+	c := open(t, nodes[0].URL, mq.WithWriteTimeout(timeout), mq.WithDialer(func(ctx context.Context, network, address string) (net.Conn, error) {
+		dials.Add(1)
+		return new(net.Dialer).DialContext(ctx, network, address)
+	}))
+	for _, topic := range []string{"sick", "healthy"} {
+		must(t, open(t, nodes[0].URL).EnsureGroup(t.Context(), topic, "g"))
+		publish(t, c, topic, mq.Message{})
+	}
+	onFollowers := func(call string) {
+		_, err := nodes[0].Ctl(t.Context(), "eval", `[rpc:call(N, sys, `+call+`, ['%2F_sick:g']) || N <- nodes()].`)
+		must(t, err)
+	}
+	onFollowers("suspend")
+
+	before := dials.Load()
+	var waiting []*mq.Confirmation
+	for end := time.Now().Add(2 * timeout); time.Now().Before(end); time.Sleep(200 * time.Millisecond) {
+		waiting = append(waiting, c.PublishAsync(t.Context(), "sick", mq.Message{}))
+		ctx, cancel := context.WithTimeout(t.Context(), waitLimit)
+		_, err := c.PublishBatch(ctx, "healthy", make([]mq.Message, 50))
+		cancel()
+		must(t, err)
+	}
+	brief, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+	defer cancel()
+	if waiting[0].Wait(brief) == nil || dials.Load() != before {
+		t.Errorf("the sick queue confirmed a message, or cost %d connections", dials.Load()-before)
+	}
+	onFollowers("resume")
+	for _, result := range waiting {
+		must(t, result.Wait(t.Context()))
 	}
 }

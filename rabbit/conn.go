@@ -36,10 +36,7 @@ type conn struct {
 	maxConsumers atomic.Int64 // on a channel
 	untimed      sync.Map     // the queues whose consumers may not name a timeout
 
-	life  context.Context
-	end   context.CancelFunc
-	mu    sync.Mutex // orders spawn and Close
-	tasks sync.WaitGroup
+	tasks *driverkit.Tasks
 }
 
 var (
@@ -48,8 +45,7 @@ var (
 )
 
 func open(ctx context.Context, s *settings) (driver.Conn, error) {
-	c := &conn{settings: s}
-	c.life, c.end = context.WithCancel(context.Background())
+	c := &conn{settings: s, tasks: driverkit.NewTasks(context.Background())}
 	c.publishing = driverkit.NewLink(c.dialPublisher)
 	c.control, c.auxiliary.Link = c.link("consuming"), c.link("declaring")
 	c.maxConsumers.Store(maxShares)
@@ -97,11 +93,9 @@ func ping(ctx context.Context, w *wire.Conn) error {
 }
 
 func (c *conn) Close() error {
-	c.mu.Lock()
-	c.end()
-	c.mu.Unlock()
+	c.tasks.Stop()
 	err := errors.Join(c.publishing.Close(), c.auxiliary.Close(), c.control.Close())
-	c.tasks.Wait()
+	c.tasks.Close()
 	c.auxiliary.stopTimer()
 	return err
 }
@@ -110,16 +104,9 @@ func (c *conn) Close() error {
 // when it is over. After Close it starts nothing.
 func (c *conn) spawn(task func()) <-chan struct{} {
 	done := make(chan struct{})
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.life.Err() != nil {
+	if !c.tasks.Go(func() { defer close(done); task() }) {
 		close(done)
-		return done
 	}
-	c.tasks.Go(func() {
-		defer close(done)
-		task()
-	})
 	return done
 }
 
@@ -182,19 +169,14 @@ func (c *conn) connect(ctx context.Context, address, role string) (*wire.Conn, e
 
 // classify says what the failure of a request means, if nothing has yet.
 func classify(err error) error {
-	for _, known := range []error{nil, driver.ErrInvalid, driver.ErrDenied, driver.ErrUnavailable, driver.ErrUnsupported, driver.ErrClosed} {
-		if errors.Is(err, known) {
-			return err
-		}
-	}
+	kind := driver.ErrUnavailable
 	switch code, _ := wire.Refusal(err); code {
 	case amqp.AccessRefused:
-		return fmt.Errorf("%w: %w", driver.ErrDenied, err)
+		kind = driver.ErrDenied
 	case amqp.PreconditionFailed:
-		return fmt.Errorf("%w: %w", driver.ErrInvalid, err)
-	default:
-		return fmt.Errorf("%w: %w", driver.ErrUnavailable, err)
+		kind = driver.ErrInvalid
 	}
+	return driverkit.Classify(err, kind, "RabbitMQ")
 }
 
 func refused(err error, code int) bool {

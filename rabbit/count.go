@@ -145,5 +145,5 @@ func (c *conn) inspectAsConsumer(ctx context.Context, w *wire.Conn, queue string
 // ignoring is a [wire.Handler] that leaves deliveries to go back with their channel.
 type ignoring struct{}
 
-func (ignoring) Deliver(*wire.Delivery) {}
+func (ignoring) Deliver(*amqp.Delivery) {}
 func (ignoring) Flush()                 {}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rabbit/internal/ladder"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
@@ -50,7 +51,7 @@ func (s *rungStock) current() bool { return s != nil && s.stands() && time.Now()
 
 // awaitRung has a message sent again if the broker has no room for one of its
 // rungs, but has others that will do.
-func (s *batchPart) awaitRung(ctx context.Context, d *declaration, p routed) error {
+func (s *batchPart) awaitRung(ctx context.Context, d *declaration, p *routed) error {
 	err := d.wait(ctx)
 	if !atQueueLimit(err) {
 		return err
@@ -58,7 +59,7 @@ func (s *batchPart) awaitRung(ctx context.Context, d *declaration, p routed) err
 	if err := s.takeStock().wait(ctx); err != nil {
 		return err
 	}
-	if !s.routeCache.framed() || !s.stock.Load().covers(s.pathFor(s.routeCache, p.Outgoing)) {
+	if !s.cache.framed() || !s.stock.Load().covers(s.pathFor(s.cache, p.Outgoing)) {
 		return fmt.Errorf("%w; raise the broker's max-queues, or delete queues", err)
 	}
 	return fmt.Errorf("%w: the broker has no room for another rung", driver.ErrUnavailable)
@@ -88,19 +89,16 @@ func (o *publisher) takeStock() *rungStock {
 	stock := &rungStock{until: time.Now().Add(stockLife), rungs: map[ladder.Rung]bool{}}
 	stock.declaration = o.begin(func(ctx context.Context) error {
 		return o.client.auxiliary.use(ctx, func(w *wire.Conn) error {
-			var looking sync.WaitGroup
-			rungs := ladder.Rungs()
-			failures := make([]error, len(rungs))
-			for i, r := range rungs {
-				looking.Go(func() { failures[i] = w.Do(ctx, queue{name: rungName(r)}.find) })
-			}
-			looking.Wait()
-			for i, err := range failures {
-				if stock.rungs[rungs[i]] = err == nil; err != nil && !missing(err) {
-					return err
+			var mu sync.Mutex
+			return driverkit.Each(ladder.Rungs(), func(_ int, r ladder.Rung) error {
+				err := w.Do(ctx, queue{name: rungName(r)}.find)
+				mu.Lock()
+				defer mu.Unlock()
+				if stock.rungs[r] = err == nil; missing(err) {
+					return nil
 				}
-			}
-			return nil
+				return err
+			})
 		})
 	})
 	o.stock.Store(stock)

@@ -4,8 +4,11 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"net"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -27,6 +30,64 @@ func TestFullQueueHoldsUpOnlyItsOwnDelays(t *testing.T) {
 		publish(t, c, topic, delayed...)
 	}
 	expectIDs(t, attempts, slices.Repeat([]string{"delayed"}, 2*len(delayed))...)
+}
+
+// clogged is a connection whose reads can be held up.
+type clogged struct {
+	net.Conn
+	gate *sync.RWMutex
+}
+
+func (c clogged) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	c.gate.RLock()
+	defer c.gate.RUnlock()
+	return n, err
+}
+
+// The first connection is the one that consumes, where a reply may be behind many deliveries.
+func TestFirstPublishDoesNotWaitForDeliveries(t *testing.T) {
+	var gate sync.RWMutex
+	var dials atomic.Int64
+	c := open(t, sharedURL(t), mq.WithDialer(func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, network, address)
+		if err == nil && dials.Add(1) == 1 {
+			conn = clogged{conn, &gate}
+		}
+		return conn, err
+	}), mq.WithParam("heartbeat", "1m"))
+	gate.Lock()
+	defer gate.Unlock()
+	publish(t, c, uniqueName(), mq.Message{Key: "k"})
+}
+
+func TestTopicWithoutGroupsKeepsNothing(t *testing.T) {
+	url, topic := sharedURL(t), driver.Derive("reply", uniqueName())
+	conn := connect(t, url)
+	send := func(id, label string) {
+		out := &driver.Outgoing{Message: driver.Message{ID: id}, To: driver.Address{Topic: topic, Group: label}}
+		conn.Publish(t.Context(), []*driver.Outgoing{out})
+		must(t, out.Err)
+	}
+	send("unheard", "")
+	send("unheard", "a")
+	inboxes := map[string]*inbox{}
+	for _, label := range []string{"a", "b"} {
+		_, _, inboxes[label] = receive(t, url, driver.Intake{Address: driver.Address{Topic: topic, Group: label}, Mode: driver.Private, Window: 8})
+		send(label, label)
+	}
+	send("a", "a")
+	send("all", "")
+	for label, want := range map[string][]string{"a": {"a", "a", "all"}, "b": {"b", "all"}} {
+		for _, id := range want {
+			if d := next(t, inboxes[label].deliveries); d.ID != id {
+				t.Errorf("%s got %q, want %q", label, d.ID, id)
+			}
+		}
+	}
+	if kept := dialStock(t, url).ready("mq/backlog/" + topic); kept > 0 {
+		t.Errorf("the topic keeps %d messages", kept)
+	}
 }
 
 func TestOversizeHeadersAreLeftOffADeadLetter(t *testing.T) {

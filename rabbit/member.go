@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"regexp"
 	"strconv"
 	"strings"
@@ -26,12 +27,16 @@ var upkeep = driverkit.Backoff{First: 250 * time.Millisecond, Max: 5 * time.Seco
 // binds again. That is a write to the cluster's metadata, even if nothing changes.
 const rebindEvery = 10
 
+// priorityEpoch keeps a priority that is taken from the clock small.
+const priorityEpoch = 1_750_000_000
+
 // member is what every receiver has, whatever its mode.
 type member struct {
 	client *conn
 	wire   *wire.Conn
 	inbox  driver.Inbox
 
+	ordered      bool
 	queue        string
 	backlog      string      // the topic's, unless the member may not take it
 	bindings     []resource  // to the topic, unless the member may not make them
@@ -52,7 +57,7 @@ func (c *conn) newMember(ctx context.Context, inbox driver.Inbox) (*member, erro
 		return nil, err
 	}
 	m := &member{client: c, wire: w, inbox: inbox, keyedBy: c.theirExchange}
-	m.life, m.leave = context.WithCancel(c.life)
+	m.life, m.leave = context.WithCancel(c.tasks.Context())
 	return m, nil
 }
 
@@ -196,9 +201,12 @@ func (m *member) inferMode(ctx context.Context, ordered bool, marker exchange, t
 // consume starts a consumer. AMQP does not tell a queue's type, so one that takes
 // no timeout is known by its refusal, which is the end of the channel.
 func (m *member) consume(ctx context.Context, channel *wire.Consumer, queue, name string, prefetch int) error {
-	var args amqp.Table
+	args := amqp.Table{}
 	if _, untimed := m.client.untimed.Load(queue); !untimed && m.client.queueType == quorum && !strings.HasPrefix(queue, privateStem) {
-		args = m.client.consumerArgs()
+		maps.Copy(args, m.client.consumerArgs())
+	}
+	if m.ordered && queue == m.queue { // ahead of the consumer of any earlier member
+		args["x-priority"] = time.Now().Unix() - priorityEpoch
 	}
 	err := channel.Consume(ctx, queue, name, prefetch, args)
 	if refusesTimeout(err) {
@@ -285,7 +293,7 @@ func (m *member) quit(ctx context.Context, farewell func(context.Context) error)
 		for _, done := range m.tasks {
 			<-done
 		}
-		failure = farewell(m.client.life)
+		failure = farewell(m.client.tasks.Context())
 	}))
 	if err != nil {
 		return err

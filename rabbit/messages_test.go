@@ -41,16 +41,33 @@ func TestHeadersOfEveryTypeSurviveARetry(t *testing.T) {
 	}
 }
 
-// amqp091-go drops its connection over this one, each time that it is delivered.
-func TestDeeplyNestedHeaderReachesTheHandler(t *testing.T) {
+// amqp091-go drops its connection over each of these, every time that it is delivered.
+func TestHeadersPastTheLibrarysLimitsReachTheHandler(t *testing.T) {
 	url, topic := sharedURL(t), uniqueName()
-	attempts := subscribe(t, open(t, url), topic, "g", failOnce)
-	deep := amqp.Table{}
+	c, operator := open(t, url), dialStock(t, url)
+	attempts := subscribe(t, c, topic, "g", failOnce)
+	deep, many := amqp.Table{}, amqp.Table{}
 	for range 100 {
 		deep = amqp.Table{"in": deep}
 	}
-	dialStock(t, url).send(topic, amqp.Publishing{MessageId: "deep", Headers: deep})
-	expectIDs(t, attempts, "deep", "deep")
+	for i := range 8200 {
+		many[strconv.Itoa(i)] = nil
+	}
+	for id, headers := range map[string]amqp.Table{"deep": deep, "long": {"list": make([]any, 9000)}} {
+		operator.send(topic, amqp.Publishing{MessageId: id, Headers: headers})
+		expectIDs(t, attempts, id, id)
+	}
+
+	topic = uniqueName()
+	must(t, c.EnsureGroup(t.Context(), topic, "g"))
+	operator.send(topic, amqp.Publishing{MessageId: "full", Headers: amqp.Table{"h": strings.Repeat("x", 128<<10-45)}})
+	d, _, err := operator.Get(topic+":g", false)
+	must(t, err)
+	must(t, d.Nack(false, true)) // the broker adds its count to a frame that was full
+	attempts = subscribe(t, c, topic, "g", nil)
+	expectIDs(t, attempts, "full")
+	operator.send(topic, amqp.Publishing{MessageId: "many", Headers: many})
+	expectIDs(t, attempts, "many")
 }
 
 func TestTheBrokersHeaderNamesAreTheUsersToo(t *testing.T) {

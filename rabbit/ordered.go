@@ -36,6 +36,7 @@ type ordered struct {
 var _ driver.Rewinder = (*ordered)(nil)
 
 func (m *member) joinOrdered(ctx context.Context, window int) (_ driver.Receiver, err error) {
+	m.ordered = true
 	o := &ordered{member: m, window: window, opened: make(chan struct{}, 1)}
 	if o.turns, err = m.joinTurns(ctx, window); err != nil {
 		return nil, err
@@ -56,7 +57,7 @@ func (o *ordered) run(ctx context.Context) error {
 				return err
 			}
 		}
-		f, err := o.newSource(o.client.life, id, 0)
+		f, err := o.newSource(o.client.tasks.Context(), id, 0)
 		if err != nil {
 			return err
 		}
@@ -121,7 +122,7 @@ func (o *ordered) read(ctx context.Context, f *source) error {
 			return err
 		}
 	}
-	c := &orderedConsumer{ordered: o, from: f, queue: o.queue}
+	c := &orderedConsumer{ordered: o, from: f, queue: o.queue, contested: own.Consumers > 0}
 	if err := c.start(ctx, ownLeft); err != nil {
 		return err
 	}
@@ -217,7 +218,7 @@ func (o *ordered) proveVacancy(ctx context.Context, f *source) error {
 	}
 	f.settling.Lock()
 	defer f.settling.Unlock()
-	f.send([]wire.Settlement{{Tag: aside.Tag, Requeue: true}})
+	f.send([]wire.Settlement{{Tag: aside.DeliveryTag, Requeue: true}})
 	return nil
 }
 
@@ -247,7 +248,7 @@ func (o *ordered) retire(ctx context.Context, f *source) error {
 		return ctx.Err()
 	}
 	o.use(nil)
-	return o.closeSource(o.client.life, f)
+	return o.closeSource(o.client.tasks.Context(), f)
 }
 
 // closeSource does not cancel the consumer first: deliveries that were on their

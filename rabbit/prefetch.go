@@ -27,10 +27,23 @@ type orderedConsumer struct {
 	from      *source
 	queue     string
 	elsewhere int // how many messages may have been handed back to another of the member's queues
+	// contested says that the queue still counts a consumer whose node has died. As that node
+	// comes back, the consumer gets for a moment whatever ours has no room for.
+	contested bool
 
 	name     string // empty while none runs
 	prefetch int
 	tried    uint64 // the latest delivery when acknowledgements last waited
+}
+
+// wantedLocked is the prefetch that suits the window.
+func (c *orderedConsumer) wantedLocked() int {
+	const perMessage = 256 // bytes beside its content
+	f := c.from
+	if c.contested && f.gate > 0 && f.largest > 0 {
+		return max(f.gate, maxReadAhead/2/(f.largest+perMessage))
+	}
+	return f.gate
 }
 
 // start begins a consumer that takes the window, and at least so many.
@@ -38,11 +51,11 @@ func (c *orderedConsumer) start(ctx context.Context, least int) (err error) {
 	f := c.from
 	f.mu.Lock()
 	held := len(f.deliveries)
-	c.prefetch = min(max(f.gate, least, 1), math.MaxUint16)
+	c.prefetch = min(max(c.wantedLocked(), least, 1), math.MaxUint16)
 	f.mu.Unlock()
 	c.turns.record(ctx, max(held+c.prefetch, c.elsewhere))
 	f.prefetch.Store(int64(c.prefetch))
-	c.name, err = f.consume(c.client.life, c.queue, c.prefetch)
+	c.name, err = f.consume(c.client.tasks.Context(), c.queue, c.prefetch)
 	return err
 }
 
@@ -51,13 +64,14 @@ func (c *orderedConsumer) follow(ctx context.Context, d time.Duration) error {
 	f := c.from
 	f.mu.Lock()
 	held, own, latest := len(f.deliveries), 0, c.tried
-	misfit := f.dropped > 0 || f.gate > 0 && (c.prefetch < f.gate || c.prefetch > 2*f.gate)
+	wanted := c.wantedLocked()
+	misfit := f.dropped > 0 || wanted > 0 && (c.prefetch < wanted || c.prefetch > 2*wanted)
 	if misfit && held > 0 {
 		own, latest = f.heldBy(c.name), f.deliveries[held-1].tag
 	}
-	f.watched = misfit || c.name == ""
-	hasRoom := f.dropped == 0 && held-f.finished < f.gate
-	enough := f.dropped == 0 && c.prefetch < f.gate && held-own+c.prefetch >= f.gate
+	f.watched = misfit || c.name == "" || c.contested && f.largest == 0
+	hasRoom := f.dropped == 0 && held-f.finished < wanted
+	enough := f.dropped == 0 && c.prefetch < wanted && held-own+c.prefetch >= wanted
 	f.mu.Unlock()
 
 	switch {
@@ -85,7 +99,7 @@ func (c *orderedConsumer) stopWhenFull(ctx context.Context) error {
 		if full {
 			name := c.name
 			c.name = ""
-			return f.cancel(c.client.life, name)
+			return f.cancel(c.client.tasks.Context(), name)
 		}
 		if err := driverkit.Sleep(ctx, time.Millisecond); err != nil || time.Now().After(deadline) {
 			return err

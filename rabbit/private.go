@@ -140,7 +140,7 @@ func (m *member) joinPrivate(ctx context.Context, intake driver.Intake) (r drive
 		r, err = m.joinShared(ctx, intake.Window, true)
 	}
 	if err != nil {
-		m.client.spawn(func() { _ = m.deleteQueue() })
+		m.client.tasks.Go(func() { _ = m.deleteQueue() })
 		return nil, err
 	}
 	m.start(p.keepUp)
@@ -248,7 +248,7 @@ func (p *private) followGroups(ctx context.Context) error {
 }
 
 func (m *member) deleteQueue() error {
-	return m.wire.Do(m.client.life, func(ch *amqp.Channel) error {
+	return m.wire.Do(m.client.tasks.Context(), func(ch *amqp.Channel) error {
 		_, err := ch.QueueDelete(m.queue, false, false, false)
 		return err
 	})

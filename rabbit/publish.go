@@ -5,9 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -24,210 +24,248 @@ const (
 	startingTime = time.Second
 	// refusalTime is how long a topic counts as having a full queue.
 	refusalTime = time.Minute
+	// anyLabel stands for all of a topic's labels, which share a route.
+	anyLabel = "*"
 )
 
-// batchPart is one batch on its way.
+var (
+	errBehindResend = fmt.Errorf("%w: an earlier message of its key must be sent again first", driver.ErrUnavailable)
+	errStalled      = fmt.Errorf("%w: a queue confirms nothing; it may have lost its majority", driver.ErrUnavailable)
+
+	longestKey = strings.Repeat("k", math.MaxUint8)
+)
+
+// batchPart is what a batch has for one destination. Parts go side by side, so that a
+// sick queue holds up no other.
 type batchPart struct {
 	*publisher
-	routeCache *routeCache
-	messages   []routed
-	wire       []wire.Publication // for the messages that are being sent, in step with them
+	cache    *routeCache
+	route    *route
+	messages []routed
+	wire     []wire.Publication // for the messages that are being sent, in step with them
 	// stopped has the keys with a message that mq will resend, which none may overtake.
-	stopped map[sequence]bool
+	stopped map[string]bool
 }
 
 type routed struct {
 	*driver.Outgoing
-	route   *route
 	path    ladder.Path
 	pending []*declaration // of what path needs
 }
 
-var batchParts = sync.Pool{New: func() any { return new(batchPart) }}
+func (p *routed) delayed() bool { return p.path != ladder.Path{} }
+
+// ordered reports whether the message must be stored in the order of its key.
+func (p *routed) ordered() bool { return p.Key != "" && !p.delayed() }
 
 func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	o, err := c.publisher(ctx)
 	if err != nil {
-		for _, m := range batch {
-			m.Err = err
-		}
+		driverkit.FailAll(batch, err)
 		return
 	}
-	stop := context.AfterFunc(ctx, func() { _ = o.Close() })
-	defer stop()
-
-	s, _ := batchParts.Get().(*batchPart)
-	s.publisher, s.routeCache = o, o.known.Load()
-	s.plan(batch)
-	ready := s.readyFirst()
-	s.send(ready)
-	s.send(s.awaitDeclarations(ctx, s.messages[len(ready):]))
-	clear(s.messages)
-	*s = batchPart{messages: s.messages[:0], wire: s.wire}
-	batchParts.Put(s)
+	defer context.AfterFunc(ctx, func() { _ = o.Close() })()
+	parts := o.split(batch)
+	if len(parts) == 1 {
+		parts[0].send(ctx)
+		return
+	}
+	_ = driverkit.Each(parts, func(_ int, s *batchPart) error {
+		s.send(ctx)
+		for _, p := range s.messages {
+			p.Complete()
+		}
+		return nil
+	})
 }
 
-// plan finds each message's way, and starts declaring what is missing of it.
-func (s *batchPart) plan(batch []*driver.Outgoing) {
-	var last destination
-	var way *route
+// split finds each message's way, and starts declaring what is missing of it.
+func (o *publisher) split(batch []*driver.Outgoing) (parts []*batchPart) {
+	type partKey struct {
+		destination
+		waits bool // for a rung
+	}
+	cache, byKey := o.known.Load(), map[partKey]*batchPart{}
 	for _, m := range batch {
 		p := routed{Outgoing: m}
 		if !m.DueAt.IsZero() {
-			p.path = s.pathFor(s.routeCache, m)
+			p.path = o.pathFor(cache, m)
 		}
-		_, keyed := p.sequence()
-		to := destination{m.To, p.path != ladder.Path{}, keyed}
-		if way == nil || to != last {
-			way, last = s.route(s.routeCache, to), to
+		if p.delayed() {
+			p.pending = o.ladder(cache, p.path)
 		}
-		if p.route = way; to.delayed {
-			p.pending = s.ladder(s.routeCache, p.path)
+		key := partKey{destination{Address: m.To, delayed: p.delayed()}, len(p.pending) > 0}
+		if m.To.Group != "" && o.client.traits(m.To.Topic).NoGroups {
+			key.Group = anyLabel
+		}
+		s := byKey[key]
+		if s == nil {
+			s = &batchPart{publisher: o, cache: cache, stopped: map[string]bool{}}
+			byKey[key], parts = s, append(parts, s)
 		}
 		s.messages = append(s.messages, p)
 	}
-}
-
-// readyFirst moves to the front, and returns, the messages that need wait for no
-// declaration. Each address's undelayed messages stay in order.
-func (s *batchPart) readyFirst() []routed {
-	var waiting []routed
-	var late map[driver.Address]bool
-	ready := s.messages[:0]
-	for _, p := range s.messages {
-		if len(p.pending) == 0 && !late[p.To] && p.route.succeeded() {
-			ready = append(ready, p)
-			continue
-		}
-		if late == nil {
-			late = map[driver.Address]bool{}
-		}
-		if waiting = append(waiting, p); p.path == (ladder.Path{}) {
-			late[p.To] = true
-		}
+	for key, s := range byKey {
+		key.keyed = slices.ContainsFunc(s.messages, func(p routed) bool { return p.ordered() })
+		s.route = o.route(cache, key.destination)
 	}
-	copy(s.messages[len(ready):], waiting)
-	return ready
-}
-
-// awaitDeclarations fails and drops the messages that have no way.
-func (s *batchPart) awaitDeclarations(ctx context.Context, messages []routed) []routed {
-	return slices.DeleteFunc(messages, func(p routed) bool {
-		p.Err = p.route.wait(ctx)
-		for _, d := range p.pending {
-			if p.Err == nil {
-				p.Err = s.awaitRung(ctx, d, p)
-			}
-		}
-		s.stopIfResent(&p)
-		return p.Err != nil
-	})
+	return parts
 }
 
 // send keeps the messages in order. The broker answers a body that is too large,
 // or an exchange that the user may not write to, by closing the channel, which
 // would leave its other messages in doubt. So the first message of each route,
 // and any that is larger than all before, goes alone.
-func (s *batchPart) send(rest []routed) {
-	for len(rest) > 0 {
-		safe := max(safeSize, int(s.routeCache.largest.Load()))
-		risky := slices.IndexFunc(rest, func(p routed) bool { return len(p.Body) > safe || !p.route.proven.Load() })
-		count := risky
-		switch risky {
-		case -1:
-			count = len(rest)
-		case 0:
-			count = 1
+func (s *batchPart) send(ctx context.Context) {
+	rest, err := s.messages, s.route.wait(ctx)
+	for i := range rest {
+		p := &rest[i]
+		for _, d := range p.pending {
+			if err == nil && p.Err == nil {
+				p.Err = s.awaitRung(ctx, d, p)
+			}
 		}
-		s.sendTogether(rest[:count], risky == 0)
+	}
+	for len(rest) > 0 && err == nil {
+		safe, count := max(safeSize, int(s.cache.largest.Load())), 1
+		switch large := slices.IndexFunc(rest, func(p routed) bool { return len(p.Body) > safe }); {
+		case !s.route.proven.Load():
+			count, err = s.prove(rest[:1])
+		case large == 0:
+			s.sendTogether(rest[:1], true)
+		default:
+			if count = large; large < 0 {
+				count = len(rest)
+			}
+			s.sendTogether(rest[:count], false)
+		}
 		rest = rest[count:]
+	}
+	for _, p := range rest {
+		p.Err = err
 	}
 }
 
+// prove sends a message on a route that is new or has stalled, unless another batch
+// proves it first, and says how many it sent. Only one is under way at a time, as the
+// broker stops reading a connection that has sent a stalled queue a few hundred.
+func (s *batchPart) prove(first []routed) (int, error) {
+	select {
+	case s.route.proving <- struct{}{}:
+		defer func() { <-s.route.proving }()
+	case <-time.After(s.client.WriteTimeout):
+		return 0, errStalled
+	}
+	if s.route.proven.Load() {
+		return 0, nil
+	}
+	if s.sendTogether(first, true); errors.Is(first[0].Err, wire.ErrTimeout) {
+		return 1, errStalled
+	}
+	return 1, nil
+}
+
 func (s *batchPart) sendTogether(messages []routed, alone bool) {
-	s.wire = s.wire[:0]
+	s.wire = make([]wire.Publication, 0, len(messages))
+	sent := make([]*routed, 0, len(messages)) // in step with s.wire
 	for i := range messages {
 		p := &messages[i]
-		if key, ordered := p.sequence(); ordered && s.stopped[key] {
+		if p.ordered() && s.stopped[p.Key] {
 			p.Err = errBehindResend
+		}
+		if p.Err != nil {
 			continue
 		}
 		var m wire.Message
 		if m, p.Err = s.encode(p); p.Err == nil {
-			s.wire = append(s.wire, wire.Publication{Message: m})
+			s.wire, sent = append(s.wire, wire.Publication{Message: m}), append(sent, p)
 		}
 	}
-	if alone {
-		s.publishAlone(messages[0].route)
-	} else {
-		s.publish(s.wire)
-	}
-	s.retryNacked(messages)
-	results, failed := s.wire, false
-	for _, p := range messages {
-		if p.Err != nil {
-			continue
-		}
-		err := results[0].Err
-		if results = results[1:]; err != nil {
-			p.Err, failed = s.explain(p, err, alone), true
-		}
-		if alone && (p.Err == nil || errors.Is(p.Err, driver.ErrRejected)) {
-			p.route.proven.Store(true)
-			s.routeCache.largest.Store(max(s.routeCache.largest.Load(), int64(len(p.Body))))
-		}
-	}
-	if failed {
-		s.keepOrder(messages)
-	}
-	clear(s.wire)
-}
-
-func (s *batchPart) publishAlone(way *route) {
-	s.publishApart(s.wire)
-	if len(s.wire) == 0 || way.ifReturned == nil || !errors.Is(s.wire[0].Err, wire.ErrReturned) {
+	if len(sent) == 0 {
 		return
 	}
-	if err := s.declare(way.ifReturned).wait(s.client.life); err != nil {
+	if alone {
+		s.publishAlone()
+	} else {
+		s.publish(s.wire, func() { s.route.proven.Store(false) })
+	}
+	s.retryNacked(sent)
+	for i, p := range sent {
+		if err := s.wire[i].Err; err != nil {
+			p.Err = s.explain(p, err, alone)
+		}
+		if alone && (p.Err == nil || errors.Is(p.Err, driver.ErrRejected)) {
+			s.route.proven.Store(true)
+			s.cache.largest.Store(max(s.cache.largest.Load(), int64(len(p.Body))))
+		}
+	}
+	s.keepOrder(messages)
+}
+
+func (s *batchPart) publishAlone() {
+	s.publishApart(s.wire)
+	if s.route.ifReturned == nil || !errors.Is(s.wire[0].Err, wire.ErrReturned) {
+		return
+	}
+	if _, err := ensure(s.client.tasks.Context(), s.Conn, s.route.ifReturned...); err != nil {
 		s.wire[0].Err = fmt.Errorf("%w: %w", wire.ErrNotSent, err)
 		return
 	}
 	s.publishApart(s.wire)
 }
 
+// keepOrder is for messages that went together. One that was not stored, while a
+// later one of its key may have been, must not be resent.
+func (s *batchPart) keepOrder(messages []routed) {
+	if !slices.ContainsFunc(messages, func(p routed) bool { return p.Err != nil }) {
+		return
+	}
+	overtaken := map[string]bool{}
+	for _, p := range slices.Backward(messages) {
+		switch {
+		case !p.ordered():
+			continue
+		case overtaken[p.Key] && driver.Retryable(p.Err) && (errors.Is(p.Err, wire.ErrReturned) || errors.Is(p.Err, wire.ErrNacked)):
+			p.Err = fmt.Errorf("%w: a queue was missing, and later messages of the key have gone ahead", driver.ErrRejected)
+		case p.Err == nil, errors.Is(p.Err, driver.ErrUnconfirmed):
+			overtaken[p.Key] = true
+		}
+		if driver.Retryable(p.Err) {
+			s.stopped[p.Key] = true
+		}
+	}
+}
+
 // retryNacked gives messages a second try, because a queue refuses them until it
 // runs, and of those who declare it at once, all but one are answered, and bind
 // it, before then. A topic's other queues get them twice, so a destination whose
 // refusals have proved real gets no such try. Nor does a message that was overtaken.
-func (s *batchPart) retryNacked(messages []routed) {
-	if !slices.ContainsFunc(s.wire, func(m wire.Publication) bool { return errors.Is(m.Err, wire.ErrNacked) }) {
+func (s *batchPart) retryNacked(sent []*routed) {
+	if !slices.ContainsFunc(s.wire, func(m wire.Publication) bool { return errors.Is(m.Err, wire.ErrNacked) }) ||
+		sent[0].delayed() || !s.route.refusable || time.Since(time.Unix(0, s.route.refusedAt.Load())) < refusalTime {
 		return
 	}
-	sent := slices.DeleteFunc(slices.Clone(messages), func(p routed) bool { return p.Err != nil }) // in step with s.wire
 	var indexes []int
-	overtaken := map[sequence]bool{}
+	overtaken := map[string]bool{}
 	for i, p := range slices.Backward(sent) {
-		key, ordered := p.sequence()
-		switch {
-		case !errors.Is(s.wire[i].Err, wire.ErrNacked):
-			overtaken[key] = overtaken[key] || ordered
-		case p.path != ladder.Path{}, !p.route.refusable, ordered && overtaken[key]:
-		case time.Since(time.Unix(0, p.route.refusedAt.Load())) > refusalTime:
+		if !errors.Is(s.wire[i].Err, wire.ErrNacked) {
+			overtaken[p.Key] = p.ordered()
+		} else if !overtaken[p.Key] {
 			indexes = append(indexes, i)
 		}
 	}
-	if indexes == nil || driverkit.Sleep(s.client.life, startingTime) != nil {
+	if indexes == nil || driverkit.Sleep(s.client.tasks.Context(), startingTime) != nil {
 		return
 	}
 	slices.Reverse(indexes)
 	again := make([]wire.Publication, len(indexes))
 	for j, i := range indexes {
-		again[j] = s.wire[i]
+		again[j].Message = s.wire[i].Message
 	}
 	s.publishApart(again)
 	for j, i := range indexes {
 		if err := again[j].Err; errors.Is(err, wire.ErrNacked) {
-			sent[i].route.refusedAt.Store(time.Now().UnixNano())
+			s.route.refusedAt.Store(time.Now().UnixNano())
 		} else if !errors.Is(err, wire.ErrNotSent) {
 			s.wire[i].Err = err
 		}
@@ -235,31 +273,34 @@ func (s *batchPart) retryNacked(messages []routed) {
 }
 
 func (s *batchPart) encode(p *routed) (m wire.Message, err error) {
-	m = wire.Message{Exchange: p.route.exchange, Key: p.route.key, Body: p.Body}
-	if m.Properties, err = s.properties(p); err != nil {
+	m = wire.Message{Exchange: s.route.exchange, Key: s.route.key}
+	if m.Key == anyLabel && !s.route.refusable {
+		m.Key = p.To.Group
+	}
+	if m.Publishing, err = s.properties(p); err != nil {
 		return m, err
 	}
-	if p.route.theirs && !p.Timestamp.IsZero() {
-		m.Timestamp = p.Timestamp.Unix()
+	if s.route.theirs && !p.Timestamp.IsZero() {
+		m.Timestamp = p.Timestamp
 	}
-	if p.path != (ladder.Path{}) {
+	if p.delayed() {
 		// Declaring took time. If the shorter path needs more of that, the
 		// planned one is cut short instead.
 		left := max(time.Until(p.DueAt), 1)
-		if shorter := ladder.For(left); shorter != p.path && s.routeCache.has(shorter) {
+		if shorter := ladder.For(left); shorter != p.path && s.cache.has(shorter) {
 			p.path = shorter
 		}
-		m.Exchange, m.Key, m.Expiration = ladderName, p.path.Key(*p.route.word.Load()), p.path.Expiration(left)
+		m.Exchange, m.Key, m.Expiration = ladderName, p.path.Key(*s.route.word.Load()), p.path.Expiration(left)
 	}
 	return m, nil
 }
 
 // properties leaves out what does not fit, if the message is one to salvage.
-func (s *batchPart) properties(p *routed) (wire.Properties, error) {
+func (s *batchPart) properties(p *routed) (amqp.Publishing, error) {
 	for m := &p.Message; ; {
 		properties, err := header.Encode(m)
 		properties.ContentType = cmp.Or(properties.ContentType, s.client.contentType)
-		if !p.Salvage || err == nil && s.Fits(&properties) {
+		if !p.Salvage || err == nil && s.Check(&wire.Message{Key: longestKey, Publishing: properties}) == nil {
 			return properties, err
 		}
 		smaller, shrunk := header.Shrink(*m)
@@ -271,25 +312,25 @@ func (s *batchPart) properties(p *routed) (wire.Properties, error) {
 }
 
 // explain says what became of a message that was not confirmed.
-func (s *batchPart) explain(p routed, err error, alone bool) error {
+func (s *batchPart) explain(p *routed, err error, alone bool) error {
 	code, text := wire.Refusal(err)
 	returned := errors.Is(err, wire.ErrReturned)
 	verdict := driver.ErrUnconfirmed
 	switch {
 	case errors.Is(err, wire.ErrOversize):
 		verdict = driver.ErrTooLarge
-	case errors.Is(err, wire.ErrNacked) && p.path != ladder.Path{}:
+	case errors.Is(err, wire.ErrNacked) && p.delayed():
 		// A rung is never full. Of those who declare it at once, all but one are answered before it runs.
 		verdict = driver.ErrUnavailable
-	case (returned || errors.Is(err, wire.ErrNacked)) && !p.route.refusable:
+	case (returned || errors.Is(err, wire.ErrNacked)) && !s.route.refusable:
 		return nil // nobody listens, or a listener has died and the others have it
 	case errors.Is(err, wire.ErrNacked):
 		// A queue with no leader refuses a new channel's messages, as a full one does.
-		if p.route.proven.Load() || time.Now().After(s.electionEnds) {
+		if s.route.proven.Load() || time.Now().After(s.electionEnds) {
 			verdict = driver.ErrRejected
 		}
-	case returned && p.route.theirs && p.route.queue == "" && p.path == ladder.Path{}:
-		return fmt.Errorf("%w: exchange %q, routing key %q: %w", driver.ErrRejected, p.route.exchange, p.route.key, err)
+	case returned && s.route.theirs && s.route.queue == "" && !p.delayed():
+		return fmt.Errorf("%w: exchange %q, routing key %q: %w", driver.ErrRejected, s.route.exchange, s.route.key, err)
 	case errors.Is(err, wire.ErrNotSent) && (errors.Is(err, driver.ErrDenied) || errors.Is(err, driver.ErrInvalid)):
 		return err // from declaring
 	case returned, alone && code == amqp.NotFound:
@@ -297,6 +338,7 @@ func (s *batchPart) explain(p routed, err error, alone bool) error {
 		verdict = driver.ErrUnavailable
 	case errors.Is(err, wire.ErrNotSent):
 		verdict = driver.ErrUnavailable
+	case errors.Is(err, wire.ErrTimeout):
 	case alone && code == amqp.AccessRefused:
 		verdict = driver.ErrDenied
 	case alone && code == amqp.PreconditionFailed && strings.Contains(text, "message size"):
@@ -311,7 +353,7 @@ func (s *batchPart) explain(p routed, err error, alone bool) error {
 
 // doubt makes later batches declare and prove their routes again.
 func (s *batchPart) doubt() {
-	if s.known.Load() == s.routeCache {
+	if s.known.Load() == s.cache {
 		s.forget()
 	}
 }

@@ -8,11 +8,6 @@
 // A topic is a fanout exchange, a group is a quorum queue, and a delayed message
 // waits in a ladder of queues with fixed TTLs. docs/rabbitmq.md has the URL keys,
 // the topology, and how to attach to queues and exchanges that already exist.
-//
-// Connections, channels and declarations are amqp091-go's. Messages, confirms
-// and acknowledgements are framed by this package, because amqp091-go makes a
-// system call for each, reports a return apart from its confirm, and drops the
-// connection over a header that is nested deeply, which would jam its queue.
 package rabbit
 
 import (

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/stored"
 	"github.com/mq/mq/rabbit"
 )
 
@@ -66,17 +67,23 @@ func fillGroup(t *testing.T, address string, count int) driver.Address {
 	return group
 }
 
-// receive joins a group on a connection of its own.
-func receive(t *testing.T, address string, intake driver.Intake) (driver.Conn, driver.Receiver, *inbox) {
+func connect(t *testing.T, address string) driver.Conn {
 	u, err := url.Parse(address)
 	must(t, err)
 	password, _ := u.User.Password()
 	conn, err := rabbit.Driver.Open(t.Context(), driver.Config{
 		Hosts: []string{u.Host}, Username: u.User.Username(), Password: driver.NewSecret(password),
 		DialTimeout: waitLimit, WriteTimeout: waitLimit, Heartbeat: waitLimit, Dial: new(net.Dialer).DialContext, Logger: slog.Default(),
+		Traits: stored.Traits,
 	})
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+// receive joins a group on a connection of its own.
+func receive(t *testing.T, address string, intake driver.Intake) (driver.Conn, driver.Receiver, *inbox) {
+	conn := connect(t, address)
 	in := &inbox{t: t, deliveries: make(chan driver.Delivery, 10_000)}
 	r, err := conn.Receive(t.Context(), intake, in)
 	must(t, err)

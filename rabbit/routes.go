@@ -63,6 +63,7 @@ type route struct {
 	refusable  bool                   // it may lead to a queue whose refusal matters
 	ifReturned []resource             // are not declared unless a message comes back
 	proven     atomic.Bool            // a message has gone this way without closing its channel
+	proving    chan struct{}          // holds a value while a message is trying to
 	refusedAt  atomic.Int64           // when a queue last refused a message twice, in Unix nanoseconds
 }
 
@@ -113,7 +114,7 @@ func (o *publisher) route(k *routeCache, to destination) *route {
 		}
 		return r
 	}
-	r := &route{place: o.client.place(to.Address), refusable: !o.client.traits(to.Topic).NoGroups}
+	r := &route{place: o.client.place(to.Address), refusable: !o.client.traits(to.Topic).NoGroups, proving: make(chan struct{}, 1)}
 	if to.Group == "" && r.refusable {
 		_, backlog := o.client.backlog(to.Topic)
 		if all := slices.Concat(backlog, r.needs); to.delayed || r.theirs {
@@ -128,11 +129,11 @@ func (o *publisher) route(k *routeCache, to destination) *route {
 	} else {
 		r.declaration = o.begin(func(ctx context.Context) error {
 			if to.keyed && r.ifReturned != nil { // a later message could overtake one that came back
-				if err := o.client.ensure(ctx, r.ifReturned); !cannotCreate(err) {
+				if err := o.ensure(ctx, r.ifReturned); !cannotCreate(err) {
 					return err
 				}
 			}
-			return o.client.ensure(ctx, r.needs)
+			return o.ensure(ctx, r.needs)
 		})
 	}
 	k.routes[to] = r
@@ -147,7 +148,7 @@ func (o *publisher) ladder(k *routeCache, path ladder.Path) (pending []*declarat
 		k.frame = o.declareDelayed(nil, ladderFrame())
 		k.frame.again = time.Now().Add(recheckDelayed)
 	} else if k.frame.dueAgain() {
-		o.declare(ladderFrame())
+		o.declareDelayed(nil, ladderFrame())
 	}
 	if !k.frame.succeeded() {
 		pending = append(pending, k.frame)
@@ -176,16 +177,9 @@ func (k *routeCache) has(path ladder.Path) bool {
 	return true
 }
 
-func (o *publisher) declare(needs []resource) *declaration {
-	return o.begin(func(ctx context.Context) error { return o.client.ensure(ctx, needs) })
-}
-
-// ensure uses the consuming connection, which no alarm blocks.
-func (c *conn) ensure(ctx context.Context, needs []resource) error {
-	w, err := c.control.Get(ctx)
-	if err == nil {
-		_, err = ensure(ctx, w, needs...)
-	}
+// ensure does not use the consuming connection, where a reply may be behind many deliveries.
+func (o *publisher) ensure(ctx context.Context, needs []resource) error {
+	_, err := ensure(ctx, o.Conn, needs...)
 	return err
 }
 
@@ -194,7 +188,7 @@ func (c *conn) ensure(ctx context.Context, needs []resource) error {
 // A rung that meets a queue which is still starting tries again only minutes later.
 func (o *publisher) declareRelayed(r *route) *declaration {
 	return o.begin(func(ctx context.Context) error {
-		if err := o.client.ensure(ctx, r.needs); err != nil {
+		if err := o.ensure(ctx, r.needs); err != nil {
 			return err
 		}
 		relay, needs := r.relay()
@@ -234,7 +228,7 @@ func (o *publisher) declareDelayed(after *declaration, needs []resource) *declar
 // begin works in the background, so that a batch waits once for all that it needs.
 func (o *publisher) begin(work func(context.Context) error) *declaration {
 	d := &declaration{err: fmt.Errorf("%w: connection", driver.ErrClosed)}
-	d.done = o.client.spawn(func() { d.err = classify(work(o.client.life)) })
+	d.done = o.client.spawn(func() { d.err = classify(work(o.client.tasks.Context())) })
 	return d
 }
 
@@ -255,15 +249,10 @@ func (d *declaration) dueAgain() bool {
 }
 
 func (d *declaration) wait(ctx context.Context) error {
-	if wait.Closed(d.done) {
-		return d.err
+	if err := wait.For(ctx, d.done); err != nil {
+		return classify(err)
 	}
-	select {
-	case <-d.done:
-		return d.err
-	case <-ctx.Done():
-		return classify(ctx.Err())
-	}
+	return d.err
 }
 
 // forward puts messages, as they are, in a queue that exists. They go on their

@@ -54,7 +54,7 @@ func (m *member) joinShared(ctx context.Context, window int, private bool) (driv
 	}
 	if err != nil {
 		f.mute()
-		m.client.spawn(f.Close)
+		m.client.tasks.Go(f.Close)
 		return nil, err
 	}
 	if m.start(s.steer); private {
@@ -115,7 +115,7 @@ func (s *shared) steer(ctx context.Context) error {
 			return nil
 		}
 		// A request under way is seen through, so that Close knows every consumer.
-		if err := s.step(s.client.life); err != nil {
+		if err := s.step(s.client.tasks.Context()); err != nil {
 			return err
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rabbit/internal/header"
@@ -49,6 +51,7 @@ type source struct {
 	unsettled
 	arrived  []driver.Delivery // not yet passed on; only those dropped are later
 	burst    time.Time         // when they began to arrive
+	largest  int               // of all that have arrived
 	bytes    int               // of those arrived
 	dropped  int               // deliveries behind those arrived, for which there was no room
 	withheld bool              // acknowledgements wait
@@ -58,7 +61,7 @@ type source struct {
 	rewound  bool      // mq wants its deliveries afresh
 	heard    time.Time // when the last delivery arrived
 	probe    string    // the consumer whose one delivery is set aside
-	aside    *wire.Delivery
+	aside    *amqp.Delivery
 }
 
 func (m *member) newSource(ctx context.Context, id driver.Source, gate int) (f *source, err error) {
@@ -81,18 +84,18 @@ func (f *source) consume(ctx context.Context, queue string, prefetch int) (strin
 func consumerName(number int) string { return fmt.Sprintf("mq-%010d", number) }
 
 // Deliver implements [wire.Handler].
-func (f *source) Deliver(in *wire.Delivery) {
-	d := driver.Delivery{Receipt: driver.Receipt{Source: f.id, Tag: in.Tag}}
+func (f *source) Deliver(in *amqp.Delivery) {
+	d := driver.Delivery{Receipt: driver.Receipt{Source: f.id, Tag: in.DeliveryTag}}
 	header.Decode(in, &d)
 	if f.crashes != nil {
 		d.Redeliveries = min(d.Redeliveries, int(f.crashes.Load()))
 	}
 	if keyedBy := f.member.keyedBy; keyedBy != "" && in.Exchange == keyedBy {
-		header.SetRoutingKey(&d.Message, in.Key)
+		header.SetRoutingKey(&d.Message, in.RoutingKey)
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if in.Consumer == f.probe {
+	if in.ConsumerTag == f.probe {
 		aside := *in
 		f.aside = &aside
 		return
@@ -101,15 +104,16 @@ func (f *source) Deliver(in *wire.Delivery) {
 		f.burst = time.Now()
 		f.heard = f.burst
 	}
-	f.deliveries = append(f.deliveries, delivery{tag: in.Tag, consumer: in.Consumer, since: f.burst})
-	if f.bytes+d.Size() > maxReadAhead {
+	f.deliveries = append(f.deliveries, delivery{tag: in.DeliveryTag, consumer: in.ConsumerTag, since: f.burst})
+	size := d.Size()
+	if f.largest = max(f.largest, size); f.bytes+size > maxReadAhead {
 		f.passOnLocked()
 	}
-	if f.dropped > 0 || len(f.arrived) > 0 && f.bytes+d.Size() > maxReadAhead {
+	if f.dropped > 0 || len(f.arrived) > 0 && f.bytes+size > maxReadAhead {
 		f.dropped, f.watched = f.dropped+1, true
 		return
 	}
-	f.arrived, f.bytes = append(f.arrived, d), f.bytes+d.Size()
+	f.arrived, f.bytes = append(f.arrived, d), f.bytes+size
 }
 
 // Flush implements [wire.Handler].

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/internal/wait"
@@ -49,7 +51,7 @@ type turns struct {
 	*member
 	queue   string
 	channel *wire.Consumer
-	arrived chan wire.Delivery
+	arrived chan amqp.Delivery
 	come    chan struct{} // closed when the member's turn has come
 	renew   chan struct{}
 	crashes atomic.Int64
@@ -66,13 +68,13 @@ type turns struct {
 func (m *member) joinTurns(ctx context.Context, prefetch int) (t *turns, err error) {
 	t = &turns{
 		member: m, queue: tokenName(m.queue), prefetch: prefetch,
-		arrived: make(chan wire.Delivery, tokenPrefetch), come: make(chan struct{}), renew: make(chan struct{}, 1),
+		arrived: make(chan amqp.Delivery, tokenPrefetch), come: make(chan struct{}), renew: make(chan struct{}, 1),
 	}
 	if t.channel, err = m.wire.NewConsumer(ctx, t); err != nil {
 		return nil, err
 	}
 	if err := m.consume(ctx, t.channel, t.queue, "mq-token", tokenPrefetch); err != nil {
-		m.client.spawn(t.channel.Close)
+		m.client.tasks.Go(t.channel.Close)
 		return nil, err
 	}
 	m.start(t.hold)
@@ -81,7 +83,7 @@ func (m *member) joinTurns(ctx context.Context, prefetch int) (t *turns, err err
 }
 
 // Deliver implements [wire.Handler]. The prefetch keeps it from blocking.
-func (t *turns) Deliver(d *wire.Delivery) { t.arrived <- *d }
+func (t *turns) Deliver(d *amqp.Delivery) { t.arrived <- *d }
 
 // Flush implements [wire.Handler].
 func (*turns) Flush() {}
@@ -103,7 +105,7 @@ func (t *turns) hold(ctx context.Context) error {
 	}
 }
 
-func (t *turns) take(in *wire.Delivery) {
+func (t *turns) take(in *amqp.Delivery) {
 	number, err := strconv.Atoi(string(in.Body))
 	if err != nil {
 		number = unnumbered
@@ -111,7 +113,7 @@ func (t *turns) take(in *wire.Delivery) {
 	number = min(max(number, 0), math.MaxUint16)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	spare := in.Tag
+	spare := in.DeliveryTag
 	if in.Type == counterType {
 		if !t.started || in.Redelivered {
 			var d driver.Delivery
@@ -121,10 +123,10 @@ func (t *turns) take(in *wire.Delivery) {
 			t.unseen.Add(-1)
 		}
 		if int64(number) <= t.crashes.Load() { // or it was on its way when the count was cleared
-			spare, t.counter = t.counter, in.Tag
+			spare, t.counter = t.counter, in.DeliveryTag
 		}
-	} else if t.latest = in.Tag; number >= t.tokenPrefetch || t.started && number >= t.prefetch {
-		spare, t.token, t.tokenPrefetch = t.token, in.Tag, number
+	} else if t.latest = in.DeliveryTag; number >= t.tokenPrefetch || t.started && number >= t.prefetch {
+		spare, t.token, t.tokenPrefetch = t.token, in.DeliveryTag, number
 	}
 	t.acknowledgeLocked(spare)
 }
@@ -177,9 +179,9 @@ func (t *turns) tryAnnounce(ctx context.Context) {
 
 func (t *turns) announce(ctx context.Context) error {
 	t.mu.Lock()
-	messages := []wire.Message{{Body: []byte(strconv.Itoa(t.prefetch))}}
+	messages := []wire.Message{numberMessage("", int64(t.prefetch))}
 	if t.started {
-		messages = append(messages, counterOf(t.crashes.Load()))
+		messages = append(messages, numberMessage(counterType, t.crashes.Load()))
 	}
 	t.mu.Unlock()
 	counters := int64(len(messages) - 1)
@@ -191,8 +193,8 @@ func (t *turns) announce(ctx context.Context) error {
 	return err
 }
 
-func counterOf(crashes int64) wire.Message {
-	return wire.Message{Properties: wire.Properties{Type: counterType}, Body: strconv.AppendInt(nil, crashes, 10)}
+func numberMessage(kind string, number int64) wire.Message {
+	return wire.Message{Publishing: amqp.Publishing{Type: kind, Body: strconv.AppendInt(nil, number, 10)}}
 }
 
 // dropCounter leaves the broker with no count of crashes, and returns what it was.
@@ -261,6 +263,6 @@ func (t *turns) pass(ctx context.Context, crashes int64) {
 	if crashes = max(crashes, t.dropCounter()); crashes > 1 && t.channel.Err() == nil {
 		ctx, cancel := context.WithTimeout(ctx, announceWait)
 		defer cancel()
-		_, _ = t.client.forward(ctx, t.queue, counterOf(crashes-1)) // it comes to us, and going back adds one
+		_, _ = t.client.forward(ctx, t.queue, numberMessage(counterType, crashes-1)) // it comes to us, and going back adds one
 	}
 }

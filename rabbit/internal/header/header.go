@@ -13,8 +13,9 @@ import (
 	"time"
 	"unicode/utf8"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/rabbit/internal/wire"
 )
 
 // The adapter's own headers.
@@ -71,55 +72,64 @@ func isBrokers(name string) bool {
 // routes reports whether RabbitMQ takes a header of this name for further routing keys.
 func routes(name string) bool { return name == "CC" || name == "BCC" }
 
-func property(p *wire.Properties, name string) *string {
+func property(p *amqp.Publishing, name string) *string {
 	switch name {
 	case contentType:
 		return &p.ContentType
 	case contentEncoding:
 		return &p.ContentEncoding
 	case correlationID:
-		return &p.CorrelationID
+		return &p.CorrelationId
 	case replyTo:
 		return &p.ReplyTo
 	case appID:
-		return &p.AppID
+		return &p.AppId
 	}
 	return nil
 }
 
-// Encode returns the properties that carry all of m but its body.
-func Encode(m *driver.Message) (wire.Properties, error) {
-	p := wire.Properties{MessageID: m.ID, Type: m.Tag}
-	table, aside := make([]byte, 0, 256), []byte(nil)
+// Encode returns what carries m.
+func Encode(m *driver.Message) (amqp.Publishing, error) {
+	table := make(amqp.Table, len(m.Headers)+2)
+	p := amqp.Publishing{MessageId: m.ID, Type: m.Tag, Headers: table, Body: m.Body}
 	if !m.Timestamp.IsZero() {
-		table = wire.AppendInt(table, sentAt, m.Timestamp.UnixMicro())
+		table[sentAt] = m.Timestamp.UnixMicro()
 	}
 	if !m.DueAt.IsZero() {
-		table = wire.AppendInt(table, dueAt, m.DueAt.Add(time.Microsecond-1).UnixMicro())
+		table[dueAt] = m.DueAt.Add(time.Microsecond - 1).UnixMicro()
 	}
 	if m.Attempts != 0 {
-		table = wire.AppendInt(table, attempts, int64(m.Attempts))
+		table[attempts] = int64(m.Attempts)
 	}
 	if m.Key != "" {
-		table = wire.AppendField(table, key, wire.String, m.Key)
+		table[key] = m.Key
 	}
+	var aside amqp.Table
 	for name, value := range m.Headers {
 		switch field := property(&p, name); {
 		case len(name) > math.MaxUint8:
 			return p, fmt.Errorf("%w: a header's name has %d bytes; the limit is %d", driver.ErrTooLarge, len(name), math.MaxUint8)
 		case isOurs(name), isBrokers(name), routes(name), !utf8.ValidString(value):
-			aside = wire.AppendField(aside, name, wire.Bytes, value)
+			if aside == nil {
+				aside = amqp.Table{}
+				table[verbatim] = aside
+			}
+			aside[name] = []byte(value)
 		case field != nil && value != "" && len(value) <= math.MaxUint8 && value != directReply:
 			*field = value
 		default:
-			table = wire.AppendField(table, name, wire.String, value)
+			table[name] = value
 		}
 	}
-	if aside != nil {
-		table = wire.AppendField(table, verbatim, wire.Nested, string(aside))
-	}
-	p.Headers = wire.Table(table)
 	return p, nil
+}
+
+// Copy returns what carries a delivery on as it is.
+func Copy(in *amqp.Delivery) amqp.Publishing {
+	return amqp.Publishing{
+		MessageId: in.MessageId, Type: in.Type, Timestamp: in.Timestamp, Expiration: in.Expiration, Headers: in.Headers, Body: in.Body,
+		ContentType: in.ContentType, ContentEncoding: in.ContentEncoding, CorrelationId: in.CorrelationId, ReplyTo: in.ReplyTo, AppId: in.AppId,
+	}
 }
 
 // Shrink returns a copy of m without mq's own fields and headers, or if it has
@@ -140,16 +150,15 @@ func Shrink(m driver.Message) (driver.Message, bool) {
 }
 
 // Decode fills in all of out but its receipt, from a message of any client.
-func Decode(in *wire.Delivery, out *driver.Delivery) {
-	out.ID, out.Tag, out.Body = valid(in.MessageID), valid(in.Type), in.Body
-	if stamp := in.Timestamp; stamp > latestSecond && stamp/1000 <= latestSecond {
+func Decode(in *amqp.Delivery, out *driver.Delivery) {
+	out.ID, out.Tag, out.Body = valid(in.MessageId), valid(in.Type), in.Body
+	if stamp := in.Timestamp.Unix(); stamp > latestSecond && stamp/1000 <= latestSecond {
 		out.Timestamp = time.UnixMilli(stamp)
 	} else if stamp > 0 && stamp <= latestSecond {
 		out.Timestamp = time.Unix(stamp, 0)
 	}
-	var aside wire.Table
-	for name, field := range in.Headers.All() {
-		number, isNumber := field.Int()
+	for name, field := range in.Headers {
+		number, isNumber := integer(field)
 		switch {
 		case name == sentAt && isNumber:
 			out.Timestamp = time.UnixMicro(number)
@@ -159,8 +168,6 @@ func Decode(in *wire.Delivery, out *driver.Delivery) {
 			out.Attempts = count(number)
 		case name == key:
 			out.Key = text(field)
-		case name == verbatim && field.Kind == wire.Nested:
-			aside = wire.Table(field.Data)
 		case name == version && number > 1:
 			out.Unreadable = fmt.Errorf("the message has format %d, and this release reads format 1", number)
 		case (name == deliveryCount || name == acquiredCount) && in.Redelivered: // otherwise a publisher copied it
@@ -169,14 +176,16 @@ func Decode(in *wire.Delivery, out *driver.Delivery) {
 			set(&out.Message, valid(name), text(field))
 		}
 	}
+	properties := Copy(in)
 	for _, name := range [...]string{contentType, contentEncoding, correlationID, replyTo, appID} {
-		if value := *property(&in.Properties, name); value != "" {
+		if value := *property(&properties, name); value != "" {
 			set(&out.Message, name, textOrBase64(value))
 		}
 	}
-	for name, field := range aside.All() {
-		if field.Kind == wire.Bytes {
-			set(&out.Message, valid(name), field.Data)
+	aside, _ := in.Headers[verbatim].(amqp.Table)
+	for name, field := range aside {
+		if value, ok := field.([]byte); ok {
+			set(&out.Message, valid(name), string(value))
 		}
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"maps"
+	"math"
 	"math/rand/v2"
 	"reflect"
 	"slices"
@@ -12,12 +13,16 @@ import (
 	"time"
 	"unicode/utf8"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/rabbit/internal/wire"
 )
 
-func decode(p wire.Properties) (d driver.Delivery) {
-	Decode(&wire.Delivery{Message: wire.Message{Properties: p}}, &d)
+func decode(p amqp.Publishing) (d driver.Delivery) {
+	Decode(&amqp.Delivery{
+		MessageId: p.MessageId, Type: p.Type, Timestamp: p.Timestamp, Headers: p.Headers,
+		ContentType: p.ContentType, ContentEncoding: p.ContentEncoding, CorrelationId: p.CorrelationId, ReplyTo: p.ReplyTo, AppId: p.AppId,
+	}, &d)
 	return d
 }
 
@@ -28,16 +33,14 @@ func TestFormatNeverChanges(t *testing.T) {
 			"h": "v", "CC": "cc", "content-type": "a/b", "content-encoding": "gzip", "correlation-id": "c", "reply-to": "r", "app-id": "app",
 		},
 	}
-	want := wire.Properties{
-		MessageID: "id", Type: "tag", ContentType: "a/b", ContentEncoding: "gzip", CorrelationID: "c", ReplyTo: "r", AppID: "app",
-		Headers: "\x07mq-timel\x00\x00\x00\x00\x00\x00\x01\x02" +
-			"\x06mq-duel\x00\x00\x00\x00\x00\x00\x03\x04" +
-			"\x0bmq-attemptsl\x00\x00\x00\x00\x00\x00\x00\x03" +
-			"\x06mq-keyS\x00\x00\x00\x01k" +
-			"\x01hS\x00\x00\x00\x01v" +
-			"\x0amq-headersF\x00\x00\x00\x0a\x02CCx\x00\x00\x00\x02cc",
+	want := amqp.Publishing{
+		MessageId: "id", Type: "tag", ContentType: "a/b", ContentEncoding: "gzip", CorrelationId: "c", ReplyTo: "r", AppId: "app",
+		Headers: amqp.Table{
+			"mq-time": int64(0x0102), "mq-due": int64(0x0304), "mq-attempts": int64(3), "mq-key": "k", "h": "v",
+			"mq-headers": amqp.Table{"CC": []byte("cc")},
+		},
 	}
-	if got, err := Encode(&m); err != nil || got != want {
+	if got, err := Encode(&m); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %#v, %v\nwant %#v", got, err, want)
 	}
 	if got := decode(want).Message; !reflect.DeepEqual(got, m) {
@@ -60,7 +63,7 @@ func TestLongNameIsRefused(t *testing.T) {
 
 func TestOnlyANewerFormatIsUnreadable(t *testing.T) {
 	for format, unreadable := range map[int64]bool{1: false, 2: true} {
-		if got := decode(wire.Properties{Headers: wire.Table(wire.AppendInt(nil, "mq-version", format))}).Unreadable; (got != nil) != unreadable {
+		if got := decode(amqp.Publishing{Headers: amqp.Table{"mq-version": format}}).Unreadable; (got != nil) != unreadable {
 			t.Errorf("format %d: %v", format, got)
 		}
 	}
@@ -68,8 +71,8 @@ func TestOnlyANewerFormatIsUnreadable(t *testing.T) {
 
 // From RabbitMQ 4.3 a release raises only the count of acquisitions.
 func TestTheHigherCountIsTaken(t *testing.T) {
-	in := wire.Delivery{Redelivered: true}
-	in.Headers = wire.Table(wire.AppendInt(wire.AppendInt(nil, "x-acquired-count", 7), "x-delivery-count", 2))
+	in := amqp.Delivery{Redelivered: true}
+	in.Headers = amqp.Table{"x-acquired-count": int64(7), "x-delivery-count": int64(2)}
 	var d driver.Delivery
 	if Decode(&in, &d); d.Redeliveries != 7 || d.Headers != nil {
 		t.Errorf("got %d and %v, want 7 and no headers", d.Redeliveries, d.Headers)
@@ -78,8 +81,8 @@ func TestTheHigherCountIsTaken(t *testing.T) {
 
 func TestOnlyTheBrokersCountIsBelieved(t *testing.T) {
 	for redelivered, want := range map[bool]int{true: 7, false: 0} {
-		in := wire.Delivery{Redelivered: redelivered}
-		in.Headers = wire.Table(wire.AppendInt(nil, "x-delivery-count", 7))
+		in := amqp.Delivery{Redelivered: redelivered}
+		in.Headers = amqp.Table{"x-delivery-count": int64(7)}
 		var d driver.Delivery
 		if Decode(&in, &d); d.Redeliveries != want || d.Headers != nil {
 			t.Errorf("redelivered %v: got %d and %v, want %d and no headers", redelivered, d.Redeliveries, d.Headers, want)
@@ -91,7 +94,7 @@ func TestPlainTimestamps(t *testing.T) {
 	for stamp, want := range map[int64]time.Time{
 		1_700_000_000: time.Unix(1_700_000_000, 0), 1_700_000_000_123: time.UnixMilli(1_700_000_000_123), 0: {}, -1: {}, 1 << 62: {},
 	} {
-		if got := decode(wire.Properties{Timestamp: stamp}).Timestamp; !got.Equal(want) {
+		if got := decode(amqp.Publishing{Timestamp: time.Unix(stamp, 0)}).Timestamp; !got.Equal(want) {
 			t.Errorf("%d reads as %v, want %v", stamp, got, want)
 		}
 	}
@@ -103,7 +106,7 @@ func checkRoundTrip(t *testing.T, m driver.Message) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for name := range p.Headers.All() {
+	for name := range p.Headers {
 		if isBrokers(name) || routes(name) {
 			t.Fatalf("the broker would see %q", name)
 		}
@@ -149,62 +152,35 @@ func FuzzRoundTrip(f *testing.F) {
 	})
 }
 
-// checkForeign checks that any table becomes text, which then survives a retry.
-func checkForeign(t *testing.T, table string) {
-	for _, field := range wire.Table(table).All() {
-		converted := text(field)
-		if !utf8.ValidString(converted) || (field.Kind == wire.Array || field.Kind == wire.Nested) && !json.Valid([]byte(converted)) {
-			t.Fatalf("%q converts to %q", field, converted)
-		}
+func randomField(random *rand.Rand, depth int) any {
+	bits := random.Uint64()
+	raw := []byte{byte(bits), byte(bits >> 8), byte(bits >> 16)}
+	fields := []any{
+		nil, bits&1 == 0, int8(bits), byte(bits), int16(bits), uint16(bits), int32(bits), uint32(bits), int64(bits),
+		math.Float32frombits(uint32(bits)), math.Float64frombits(bits), math.NaN(), time.Unix(int64(bits), 0),
+		amqp.Decimal{Scale: byte(bits), Value: int32(bits)}, string(raw), raw,
 	}
-	d := decode(wire.Properties{Headers: wire.Table(table), MessageID: table[:min(len(table), 255)]})
-	for name := range d.Headers {
-		if !utf8.ValidString(name) {
-			t.Fatalf("a header is named %q", name)
-		}
+	if depth > 0 {
+		fields = append(fields, []any{randomField(random, depth-1), randomField(random, depth-1)}, amqp.Table{string(raw): randomField(random, depth-1)})
 	}
-	d.DueAt = time.Time{} // mq sets it anew, within a year
-	checkRoundTrip(t, d.Message)
+	return fields[random.IntN(len(fields))]
 }
 
-func randomField(random *rand.Rand, depth int) []byte {
-	sizes := map[byte]int{'V': 0, 't': 1, 'b': 1, 'B': 1, 's': 2, 'u': 2, 'I': 4, 'i': 4, 'f': 4, 'D': 5, 'l': 8, 'd': 8, 'T': 8}
-	const kinds = "VtbBsuIifDldTSxAF"
-	kind := kinds[random.IntN(len(kinds))]
-	size, fixed := sizes[kind]
-	if kind == 'S' || kind == 'x' {
-		size = random.IntN(5)
-	}
-	var data []byte
-	for range size {
-		data = append(data, byte(random.Uint32()))
-	}
-	if fixed {
-		return append([]byte{kind}, data...)
-	}
-	for i := 0; (kind == 'A' || kind == 'F') && i < 3-depth; i++ {
-		if kind == 'F' {
-			data = append(data, 1, byte(random.Uint32()))
-		}
-		data = append(data, randomField(random, depth+1)...)
-	}
-	return wire.AppendField(nil, "", wire.Kind(kind), string(data))[1:]
-}
-
+// The text must then survive a retry.
 func TestAnyTableBecomesText(t *testing.T) {
 	random := rand.New(rand.NewPCG(5, 6))
 	for range 3000 {
-		name := awkward[random.IntN(len(awkward))]
-		table := string(byte(len(name)&0x7f)) + name[:len(name)&0x7f] + string(randomField(random, 0))
-		checkForeign(t, table)
-		checkForeign(t, table[:random.IntN(len(table))])
+		field := randomField(random, 2)
+		if converted := text([]any{field}); !utf8.ValidString(text(field)) || !json.Valid([]byte(converted)) {
+			t.Fatalf("%#v converts to %q", field, converted)
+		}
+		d := decode(amqp.Publishing{MessageId: "\xff", Headers: amqp.Table{awkward[random.IntN(len(awkward))]: field, "\xff": field}})
+		for name := range d.Headers {
+			if !utf8.ValidString(name) {
+				t.Fatalf("a header is named %q", name)
+			}
+		}
+		d.DueAt = time.Time{} // mq sets it anew, within a year
+		checkRoundTrip(t, d.Message)
 	}
-}
-
-func FuzzForeign(f *testing.F) {
-	random := rand.New(rand.NewPCG(7, 8))
-	for range 30 {
-		f.Add("\x01h" + string(randomField(random, 0)))
-	}
-	f.Fuzz(checkForeign)
 }

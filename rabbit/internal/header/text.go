@@ -3,40 +3,40 @@ package header
 import (
 	"encoding/base64"
 	"encoding/json"
+	"fmt"
 	"math"
 	"math/big"
+	"reflect"
 	"strconv"
 	"time"
 	"unicode/utf8"
 
-	"github.com/mq/mq/rabbit/internal/wire"
+	amqp "github.com/rabbitmq/amqp091-go"
 )
 
-// maxDepth is how far tables and arrays are followed. Deeper ones become base64.
-const maxDepth = 32
-
 // text renders a header of any type as valid UTF-8.
-func text(f wire.Field) string {
-	if n, ok := f.Int(); ok {
-		return strconv.FormatInt(n, 10)
-	}
-	switch f.Kind {
-	case wire.Bool:
-		return strconv.FormatBool(f.Bits() != 0)
-	case wire.Float32:
-		return formatFloat(float64(math.Float32frombits(uint32(f.Bits()))), 32)
-	case wire.Float64:
-		return formatFloat(math.Float64frombits(f.Bits()), 64)
-	case wire.Decimal:
-		scale := int64(f.Data[0])
-		divisor := new(big.Int).Exp(big.NewInt(10), big.NewInt(scale), nil)
-		return new(big.Rat).SetFrac(big.NewInt(int64(int32(f.Bits()))), divisor).FloatString(int(scale))
-	case wire.Time:
-		return time.Unix(int64(f.Bits()), 0).UTC().Format(time.RFC3339)
-	case wire.Array, wire.Nested:
-		return string(appendJSON(nil, f, 0))
+func text(value any) string {
+	switch v := value.(type) {
+	case nil:
+		return ""
+	case string:
+		return textOrBase64(v)
+	case []byte:
+		return textOrBase64(string(v))
+	case float32:
+		return formatFloat(float64(v), 32)
+	case float64:
+		return formatFloat(v, 64)
+	case amqp.Decimal:
+		divisor := new(big.Int).Exp(big.NewInt(10), big.NewInt(int64(v.Scale)), nil)
+		return new(big.Rat).SetFrac(big.NewInt(int64(v.Value)), divisor).FloatString(int(v.Scale))
+	case time.Time:
+		return v.UTC().Format(time.RFC3339)
+	case []any, amqp.Table:
+		encoded, _ := json.Marshal(forJSON(v)) // which leaves nothing that could fail
+		return string(encoded)
 	default:
-		return textOrBase64(f.Data)
+		return fmt.Sprint(v)
 	}
 }
 
@@ -55,41 +55,38 @@ func formatFloat(f float64, bits int) string {
 	return strconv.FormatFloat(f, 'f', -1, bits)
 }
 
-func appendJSON(b []byte, f wire.Field, depth int) []byte {
-	switch {
-	case f.Kind == wire.Void:
-		return append(b, "null"...)
-	case (f.Kind == wire.Array || f.Kind == wire.Nested) && depth >= maxDepth:
-		return appendQuoted(b, base64.StdEncoding.EncodeToString([]byte(f.Data)))
-	case f.Kind == wire.Array:
-		b = append(b, '[')
-		for element := range f.Elements() {
-			b = append(appendJSON(b, element, depth+1), ',')
+func forJSON(value any) any {
+	switch v := value.(type) {
+	case nil:
+		return nil
+	case string, []byte:
+		return text(v)
+	case []any:
+		elements := make([]any, len(v))
+		for i := range v {
+			elements[i] = forJSON(v[i])
 		}
-		return closeWith(b, ']')
-	case f.Kind == wire.Nested:
-		b = append(b, '{')
-		for name, value := range wire.Table(f.Data).All() {
-			b = append(appendQuoted(b, valid(name)), ':')
-			b = append(appendJSON(b, value, depth+1), ',')
+		return elements
+	case amqp.Table:
+		fields := make(map[string]any, len(v))
+		for name := range v {
+			fields[valid(name)] = forJSON(v[name])
 		}
-		return closeWith(b, '}')
+		return fields
 	}
-	scalar := text(f)
-	if f.Kind == wire.String || f.Kind == wire.Bytes || !json.Valid([]byte(scalar)) { // as times and NaN are not
-		return appendQuoted(b, scalar)
+	if scalar := []byte(text(value)); json.Valid(scalar) { // as times and NaN are not
+		return json.RawMessage(scalar)
 	}
-	return append(b, scalar...)
+	return text(value)
 }
 
-func closeWith(b []byte, bracket byte) []byte {
-	if last := len(b) - 1; b[last] == ',' {
-		b = b[:last]
+// integer returns the value of an integer of any width.
+func integer(value any) (n int64, ok bool) {
+	switch v := reflect.ValueOf(value); {
+	case v.CanInt():
+		return v.Int(), true
+	case v.CanUint():
+		return int64(v.Uint()), true
 	}
-	return append(b, bracket)
-}
-
-func appendQuoted(b []byte, s string) []byte {
-	quoted, _ := json.Marshal(s) // a string cannot fail
-	return append(b, quoted...)
+	return 0, false
 }

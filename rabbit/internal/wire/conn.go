@@ -1,41 +1,30 @@
-// Package wire is an amqp091 connection whose messages take a short cut.
-//
-// amqp091 logs in, sends heartbeats, and makes every request that has a reply.
-// Messages, confirms and acknowledgements are framed here, on the same socket.
-// Package rabbit gives the reasons.
+// Package wire gives an amqp091 connection what it lacks: contexts, timeouts, a socket
+// that merges writes, and one result for each published message. It uses only that
+// library's public API.
 package wire
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
 	"math"
 	"net"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/mq/mq/driver/driverkit"
 )
 
-const (
-	readBuffer = 64 << 10
-	// writeChunk is how much must be written in each timeout.
-	writeChunk = 256 << 10
-	// maxFrame is RabbitMQ's default, and the most that we agree to.
-	maxFrame = 128 << 10
-	// farewellTimeout is all that Close gives the broker to agree.
-	farewellTimeout = 50 * time.Millisecond
-)
+// closeTimeout is all that Close gives the broker to agree.
+const closeTimeout = 50 * time.Millisecond
 
 var (
 	// ErrTimeout means that the broker took longer than [Options.Timeout].
 	ErrTimeout = errors.New("RabbitMQ did not answer in time")
 
 	errClosed = errors.New("connection closed")
-	errSilent = errors.New("RabbitMQ missed its heartbeats")
-	errStuck  = errors.New("RabbitMQ stopped reading")
 )
 
 // Options say how to log in, and how long to wait.
@@ -55,68 +44,74 @@ type Options struct {
 // Conn is one connection. It is safe for concurrent use.
 type Conn struct {
 	options Options
-	socket  net.Conn // closing it breaks a write, which closing TLS would wait for
-	stream  net.Conn
 	client  *amqp.Connection
-	alarm   atomic.Pointer[string]
-	tasks   sync.WaitGroup
+	life    context.Context // its cause is why the connection ended
+	fail    context.CancelCauseFunc
+	tasks   *driverkit.Tasks
 
-	writing sync.Mutex
-	stuck   *time.Timer
+	alarm    atomic.Pointer[amqp.Blocking]
+	progress atomic.Uint64 // rises with each confirm, and as a long write goes on
 
-	opening    sync.Mutex
-	lastOpened atomic.Uint32 // amqp091 does not tell a channel's number
 	turns      chan struct{}
 	unanswered atomic.Int32
 	idle       chan *amqp.Channel
-
-	mu       sync.Mutex
-	channels map[uint16]*Channel
-	farewell error // what the broker said as it closed the connection
-	err      error
-	done     chan struct{}
 }
 
-// Open logs in over stream, which is socket or TLS on top of it. It closes the
-// socket if it fails.
-func Open(ctx context.Context, socket, stream net.Conn, o Options) (*Conn, error) {
-	c := &Conn{
-		options: o, socket: socket, stream: stream,
-		turns:    make(chan struct{}, maxRequests),
-		idle:     make(chan *amqp.Channel, maxIdleChannels),
-		channels: map[uint16]*Channel{},
-		done:     make(chan struct{}),
-	}
-	c.stuck = time.AfterFunc(math.MaxInt64, c.giveUpWriting)
-	heartbeat := min((o.Heartbeat + time.Second - 1).Truncate(time.Second), math.MaxUint16*time.Second)
-	t := &tap{conn: c}
-	t.patience.Store(math.MaxInt64) // ctx bounds the login
-	t.silent = time.AfterFunc(math.MaxInt64, func() { c.fail(errSilent) })
-	t.frames = bufio.NewReaderSize(watched{t}, readBuffer)
+// Open logs in over stream, which is raw or TLS on top of it. It closes raw if it fails.
+func Open(ctx context.Context, raw, stream net.Conn, o Options) (_ *Conn, err error) {
+	c := &Conn{options: o, turns: make(chan struct{}, maxRequests), idle: make(chan *amqp.Channel, maxIdleChannels)}
+	c.life, c.fail = context.WithCancelCause(context.Background())
+	c.tasks = driverkit.NewTasks(c.life)
+	s := newSocket(c, raw, stream)
 
+	heartbeat := min((o.Heartbeat + time.Second - 1).Truncate(time.Second), math.MaxUint16*time.Second)
 	properties := amqp.NewConnectionProperties()
 	properties.SetClientConnectionName(o.Name)
-	stop := context.AfterFunc(ctx, func() { c.fail(ctx.Err()) })
-	client, err := amqp.Open(t, amqp.Config{
+	defer context.AfterFunc(ctx, func() { c.fail(ctx.Err()) })()
+	c.client, err = amqp.Open(s, amqp.Config{
 		SASL:  []amqp.Authentication{frankLogin{o.Login, properties}},
 		Vhost: o.Vhost, Heartbeat: heartbeat, FrameSize: maxFrame, Locale: "en_US", Properties: properties,
 	})
-	stop()
-	c.client = client
-	t.patience.Store(int64(heartbeat * 5 / 2))
-	t.silent.Reset(heartbeat * 5 / 2)
-	c.tasks.Go(func() {
-		<-c.done
-		_ = client.Close() // frees its goroutines, even one that waits to pass on an unrequested reply
-		t.silent.Stop()
-		c.stuck.Stop()
-	})
-	if err != nil {
-		c.fail(err) // amqp091 blames the password for any lost socket; the first cause is the true one
-		c.tasks.Wait()
-		return nil, c.Err()
+	if err == nil {
+		s.loggedIn(c.client.Config.FrameSize, heartbeat*5/2)
+		closes, alarms := c.client.NotifyClose(make(chan *amqp.Error, 1)), c.client.NotifyBlocked(make(chan amqp.Blocking, 1))
+		if c.tasks.Go(func() { c.watch(closes, alarms) }) {
+			return c, nil
+		}
 	}
-	return c, nil
+	err = asRefusal(err)
+	if code, _ := Refusal(err); code == 0 && s.readErr.Load() != nil { // amqp091 blames the password for any lost socket
+		err = *s.readErr.Load()
+	}
+	c.fail(err)
+	_ = c.client.Close()
+	c.tasks.Close()
+	return nil, c.Err()
+}
+
+func (c *Conn) watch(closes <-chan *amqp.Error, alarms <-chan amqp.Blocking) {
+	for !c.Broken() {
+		select {
+		case e := <-closes:
+			c.fail(closeCause(e))
+		case b, open := <-alarms:
+			if !open {
+				alarms = nil
+				continue
+			}
+			c.alarm.Store(&b)
+			c.options.OnAlarm(b.Active, b.Reason)
+		case <-c.life.Done():
+		}
+	}
+	_ = c.client.Close() // frees its goroutines, even one that waits to pass on an unrequested reply
+}
+
+func closeCause(e *amqp.Error) error {
+	if e == nil {
+		return errClosed
+	}
+	return asRefusal(e)
 }
 
 // frankLogin asks the broker to say so when it refuses a login. Otherwise it
@@ -143,95 +138,24 @@ func (c *Conn) Server() (product, version string) {
 
 // Alarm returns an error while the broker blocks the connection.
 func (c *Conn) Alarm() error {
-	if reason := c.alarm.Load(); reason != nil {
-		return fmt.Errorf("RabbitMQ blocks publishers: %s", *reason)
+	if b := c.alarm.Load(); b != nil && b.Active {
+		return fmt.Errorf("RabbitMQ blocks publishers: %s", b.Reason)
 	}
 	return nil
 }
 
 // Broken reports whether the connection has ended.
-func (c *Conn) Broken() bool { return isClosed(c.done) }
+func (c *Conn) Broken() bool { return c.life.Err() != nil }
 
 // Err is why the connection ended, or nil.
-func (c *Conn) Err() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.err
-}
+func (c *Conn) Err() error { return context.Cause(c.life) }
 
 // Close drops the connection, after a moment's try at parting in a way that
 // leaves no warning in the broker's log.
 func (c *Conn) Close() error {
-	impatience := time.AfterFunc(farewellTimeout, func() { c.fail(errClosed) })
-	defer impatience.Stop()
-	_ = c.write(appendConnectionClose(nil), c.done)
-	<-c.done
-	c.tasks.Wait()
+	defer time.AfterFunc(closeTimeout, func() { c.fail(errClosed) }).Stop()
+	c.tasks.Go(func() { _ = c.client.Close() })
+	<-c.life.Done()
+	c.tasks.Close()
 	return nil
-}
-
-func (c *Conn) fail(cause error) {
-	c.mu.Lock()
-	if c.err != nil {
-		c.mu.Unlock()
-		return
-	}
-	if c.farewell != nil {
-		cause = c.farewell
-	}
-	c.err = cause
-	close(c.done)
-	for _, ch := range c.channels {
-		ch.end(cause)
-	}
-	c.mu.Unlock()
-	_ = c.socket.Close()
-}
-
-// spawn runs task on a goroutine that Close waits for, unless the connection has ended.
-func (c *Conn) spawn(task func()) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.err == nil {
-		c.tasks.Go(task)
-	}
-	return c.err
-}
-
-// write sends whole frames, unless over is closed. That is checked under the
-// lock, because the number of a channel that has ended may already be another's.
-func (c *Conn) write(frames []byte, over <-chan struct{}) error {
-	c.writing.Lock()
-	defer c.writing.Unlock()
-	if isClosed(over) {
-		return errClosed
-	}
-	defer c.stuck.Stop()
-	for len(frames) > 0 {
-		c.stuck.Reset(c.options.Timeout)
-		n, err := c.stream.Write(frames[:min(len(frames), writeChunk)])
-		if err != nil {
-			c.fail(err)
-			return err
-		}
-		frames = frames[n:]
-	}
-	return nil
-}
-
-// giveUpWriting outwaits an alarm: a new connection would be blocked too, and
-// what this one has sent would be stored twice.
-func (c *Conn) giveUpWriting() {
-	if c.Alarm() == nil {
-		c.fail(errStuck)
-	}
-}
-
-func isClosed(done <-chan struct{}) bool {
-	select {
-	case <-done:
-		return true
-	default:
-		return false
-	}
 }

@@ -2,22 +2,15 @@ package wire
 
 import (
 	"context"
+	"sync"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 )
 
-// Delivery is a message that the broker has lent.
-type Delivery struct {
-	Message
-	Consumer    string
-	Tag         uint64
-	Redelivered bool
-}
-
-// Handler is called on the connection's reading goroutine, and must not block.
+// Handler gets a channel's deliveries one at a time, by rising tag, and must not block.
 type Handler interface {
 	// Deliver may keep all that d holds, but not d.
-	Deliver(d *Delivery)
+	Deliver(d *amqp.Delivery)
 	// Flush says that no further delivery is at hand.
 	Flush()
 }
@@ -32,51 +25,100 @@ type Settlement struct {
 // Consumer is a channel that receives.
 type Consumer struct {
 	*Channel
-	frames []byte
+	handler Handler
+	drained map[string]chan struct{} // by consumer; guarded by calling
+
+	// Each consumer's deliveries come by a way of their own. One that has overtaken
+	// waits, or acknowledging up to it would cover a message that nobody has seen.
+	mu    sync.Mutex
+	last  uint64
+	early map[uint64]*amqp.Delivery
 }
-
-type consuming struct{ Handler }
-
-func (c consuming) delivered(d *Delivery)      { c.Deliver(d) }
-func (c consuming) flush()                     { c.Flush() }
-func (consuming) returned(*Message)            {}
-func (consuming) confirmed(uint64, bool, bool) {}
 
 // NewConsumer opens a channel whose deliveries go to h.
 func (c *Conn) NewConsumer(ctx context.Context, h Handler) (*Consumer, error) {
-	ch, err := c.open(ctx, consuming{h}, func(*amqp.Channel) error { return nil })
+	ch, err := c.open(ctx, false)
 	if err != nil {
 		return nil, err
 	}
-	return &Consumer{Channel: ch}, nil
+	return &Consumer{Channel: ch, handler: h, drained: map[string]chan struct{}{}, early: map[uint64]*amqp.Delivery{}}, nil
 }
+
+// HasDelivered reports whether any message has arrived.
+func (c *Consumer) HasDelivered() bool { return c.delivered.Load() }
 
 // Consume asks for up to prefetch unsettled messages of a queue, under a name
 // that is new to the channel.
 func (c *Consumer) Consume(ctx context.Context, queue, name string, prefetch int, args amqp.Table) error {
-	return c.call(ctx, func(ch *amqp.Channel) error {
-		if err := ch.Qos(prefetch, 0, false); err != nil {
+	return c.call(ctx, func() error {
+		if err := c.client.Qos(prefetch, 0, false); err != nil {
 			return err
 		}
-		_, err := ch.Consume(queue, name, false, false, false, false, args)
+		deliveries, err := c.client.Consume(queue, name, false, false, false, false, args)
+		if drained := make(chan struct{}); err == nil && c.conn.tasks.Go(func() { c.receive(deliveries, drained) }) {
+			c.drained[name] = drained
+		}
 		return err
 	})
 }
 
-// Cancel undoes Consume. What was delivered stays unsettled.
-func (c *Consumer) Cancel(ctx context.Context, name string) error {
-	return c.call(ctx, func(ch *amqp.Channel) error { return ch.Cancel(name, false) })
+func (c *Consumer) receive(deliveries <-chan amqp.Delivery, drained chan<- struct{}) {
+	const maxBurst = 64
+	defer close(drained)
+	var d amqp.Delivery
+	for d = range deliveries {
+		c.delivered.Store(true)
+		c.mu.Lock()
+		for count, more := 1, true; more && c.life.Err() == nil; count++ {
+			if c.deliverLocked(&d); count == maxBurst {
+				break
+			}
+			select {
+			case d, more = <-deliveries:
+			default:
+				more = false
+			}
+		}
+		c.handler.Flush()
+		c.mu.Unlock()
+	}
 }
 
-// Settle sends its arguments in one write, and is for one goroutine at a time.
-// A failure ends the channel.
-func (c *Consumer) Settle(settlements ...Settlement) {
-	if len(settlements) == 0 {
+func (c *Consumer) deliverLocked(d *amqp.Delivery) {
+	if d.DeliveryTag != c.last+1 {
+		c.early[d.DeliveryTag] = new(*d)
 		return
 	}
-	c.frames = c.frames[:0]
-	for _, s := range settlements {
-		c.frames = appendSettlement(c.frames, c.number, s)
+	for ; d != nil; d = c.early[c.last+1] {
+		c.last++
+		delete(c.early, c.last)
+		c.handler.Deliver(d)
 	}
-	_ = c.conn.write(c.frames, c.done)
+}
+
+// Cancel undoes Consume, and returns after its last delivery. Those stay unsettled.
+func (c *Consumer) Cancel(ctx context.Context, name string) error {
+	return c.call(ctx, func() error {
+		err := c.client.Cancel(name, false)
+		if drained := c.drained[name]; err == nil && drained != nil {
+			<-drained
+			delete(c.drained, name)
+		}
+		return err
+	})
+}
+
+// Settle waits for no reply. A failure ends the channel.
+func (c *Consumer) Settle(settlements ...Settlement) {
+	c.sending.Lock()
+	defer c.sending.Unlock()
+	for _, s := range settlements {
+		switch {
+		case c.life.Err() != nil:
+		case s.Requeue:
+			_ = c.client.Nack(s.Tag, s.Multiple, true)
+		default:
+			_ = c.client.Ack(s.Tag, s.Multiple)
+		}
+	}
 }

@@ -2,20 +2,25 @@ package wire
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/mq/mq/internal/wait"
 )
 
-// maxPooled keeps one huge message from pinning its buffer.
-const maxPooled = 4 << 20
+// looks is how often in each timeout a publish looks whether it has made progress.
+const looks = 8
 
-// What may become of a [Publication], other than losing its channel.
+// What may become of a [Publication], other than [ErrTimeout] or losing its channel.
 var (
 	// ErrNacked means that a queue refused the message.
 	ErrNacked = errors.New("a queue is full or unavailable")
@@ -27,7 +32,11 @@ var (
 	ErrOversize = errors.New("headers too large")
 )
 
-var framePool = sync.Pool{New: func() any { return new([]byte) }}
+// Message is what is published.
+type Message struct {
+	Exchange, Key string
+	amqp.Publishing
+}
 
 // Publication is a message to publish, with room for the result.
 type Publication struct {
@@ -35,184 +44,187 @@ type Publication struct {
 	// Err is nil once the broker has confirmed the message.
 	Err error
 
-	batch *batch // nil unless a confirm is awaited
-}
-
-type batch struct {
-	unconfirmed int
-	done        chan struct{}
+	confirm  *amqp.DeferredConfirmation
+	returned bool // guarded by the publisher's mu
 }
 
 // Publisher is a channel in confirm mode. It is safe for concurrent use.
 type Publisher struct {
 	*Channel
-	sending sync.Mutex // keeps pending in the order of the wire
-	nacked  atomic.Bool
+	troubled atomic.Bool
+	// caughtUp is read between returns, each of which amqp091 hands over before its confirm.
+	caughtUp chan struct{}
 
-	mu         sync.Mutex
-	pending    []*Publication // nil once confirmed
-	first      uint64         // the sequence number of pending[0]
-	lastReturn uint64
+	mu      sync.Mutex
+	pending [][]Publication // in the order of the wire
 }
 
 // NewPublisher opens a channel for publishing.
 func (c *Conn) NewPublisher(ctx context.Context) (*Publisher, error) {
-	p := &Publisher{first: 1}
-	ch, err := c.open(ctx, p, func(ch *amqp.Channel) error { return ch.Confirm(false) })
+	ch, err := c.open(ctx, true)
 	if err != nil {
 		return nil, err
 	}
-	p.Channel = ch
+	p := &Publisher{Channel: ch, caughtUp: make(chan struct{})}
+	returns := ch.client.NotifyReturn(make(chan amqp.Return))
+	if !c.tasks.Go(func() { p.takeReturns(returns) }) {
+		return nil, c.Err()
+	}
 	return p, nil
 }
 
-// Fits reports whether properties leave room in a frame for what the broker adds.
-func (c *Conn) Fits(p *Properties) bool {
-	const later = 32 // for an expiration and a timestamp
-	_, err := appendPublish(nil, 0, &Message{Properties: *p}, c.client.Config.FrameSize-later)
-	return err == nil
-}
+// Troubled reports whether a queue has refused a message, or kept one waiting.
+func (p *Publisher) Troubled() bool { return p.troubled.Load() }
 
-// HasNacked reports whether a queue has refused any message.
-func (p *Publisher) HasNacked() bool { return p.nacked.Load() }
-
-// Publish sends messages in one write, persistent and mandatory, and returns
-// when each has its result. Closing the connection interrupts it.
-func (p *Publisher) Publish(messages []Publication) {
-	b := &batch{done: make(chan struct{})}
-	frames, _ := framePool.Get().(*[]byte)
-	*frames = (*frames)[:0]
-	for i := range messages {
-		m := &messages[i]
-		if *frames, m.Err = appendPublish(*frames, p.number, &m.Message, p.conn.client.Config.FrameSize); m.Err == nil {
-			m.batch = b
-			b.unconfirmed++
-		}
-	}
-	count := b.unconfirmed
-	err := p.send(*frames, messages)
-	if cap(*frames) <= maxPooled {
-		framePool.Put(frames)
-	}
-	if count == 0 || err == nil && p.wait(b, count) {
+// Publish sends messages, persistent and mandatory, and returns when each has its result.
+// It calls stalled if they are slow to be confirmed. Closing the connection interrupts it.
+func (p *Publisher) Publish(messages []Publication, stalled func()) {
+	if len(messages) == 0 {
 		return
 	}
-	cause := p.Err()
-	if errors.Is(err, errClosed) {
-		cause = fmt.Errorf("%w: %w", ErrNotSent, cause)
+	p.send(messages)
+	w := confirmWait{Publisher: p, stalled: stalled, look: time.NewTicker(max(p.conn.options.Timeout/looks, 1))}
+	defer w.look.Stop()
+	for i := range messages {
+		if m := &messages[i]; m.confirm != nil {
+			m.Err = w.await(m.confirm)
+		}
 	}
+	<-p.caughtUp
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.pending = nil
+	p.pending = slices.DeleteFunc(p.pending, func(other []Publication) bool { return &other[0] == &messages[0] })
 	for i := range messages {
-		if m := &messages[i]; m.batch != nil {
-			m.Err, m.batch = cause, nil
+		if m := &messages[i]; m.returned && m.Err == nil {
+			m.Err = ErrReturned
 		}
 	}
 }
 
-func (p *Publisher) send(frames []byte, messages []Publication) error {
+func (p *Publisher) send(messages []Publication) {
+	for i := range messages {
+		m := &messages[i]
+		m.DeliveryMode, m.confirm, m.returned = amqp.Persistent, nil, false
+	}
 	p.sending.Lock()
 	defer p.sending.Unlock()
 	p.mu.Lock()
-	if isClosed(p.done) {
-		p.mu.Unlock()
-		return errClosed
-	}
+	p.pending = append(p.pending, messages)
+	p.mu.Unlock()
 	for i := range messages {
-		if m := &messages[i]; m.batch != nil {
-			p.pending = append(p.pending, m)
+		m := &messages[i]
+		if m.Err = p.conn.Check(&m.Message); m.Err != nil {
+			continue
 		}
+		err := error(amqp.ErrClosed)
+		if p.life.Err() == nil {
+			m.confirm, err = p.client.PublishWithDeferredConfirm(m.Exchange, m.Key, true, false, m.Publishing)
+		}
+		if errors.Is(err, amqp.ErrClosed) {
+			<-p.Done()
+			err = fmt.Errorf("%w: %w", ErrNotSent, p.Err())
+		}
+		m.Err = err
 	}
-	p.mu.Unlock()
-	err := p.conn.write(frames, p.done)
-	if err != nil {
-		<-p.done
-	}
-	return err
 }
 
-// wait reports whether the batch was confirmed before the channel ended. It
-// drops the connection after a whole timeout with no confirm and no alarm.
-func (p *Publisher) wait(b *batch, unconfirmed int) bool {
-	patience := time.NewTimer(p.conn.options.Timeout)
-	defer patience.Stop()
-	p.mu.Lock()
-	first := p.first
-	p.mu.Unlock()
-	for excused := false; ; patience.Reset(p.conn.options.Timeout) {
+// confirmWait times out on lack of progress. When there is none it sends a request behind
+// the messages: an answer says that their queue is at fault, and not the connection.
+type confirmWait struct {
+	*Publisher
+	stalled  func()
+	look     *time.Ticker
+	quiet    int    // looks since the last confirm
+	progress uint64 // the connection's, at the last look
+	answered chan struct{}
+}
+
+func (w *confirmWait) await(confirm *amqp.DeferredConfirmation) error {
+	for !wait.Closed(confirm.Done()) {
+		if w.quiet > looks {
+			return cmp.Or(w.Err(), ErrTimeout)
+		}
 		select {
-		case <-b.done:
-			return true
-		case <-p.done:
-			return false
-		case <-patience.C:
+		case <-confirm.Done():
+			w.quiet = 0
+		case <-w.Done():
+			w.quiet = looks + 1
+		case <-w.look.C:
+			w.lookAgain()
 		}
-		p.mu.Lock()
-		progress := b.unconfirmed < unconfirmed || p.first > first // an earlier batch's counts too
-		unconfirmed, first = b.unconfirmed, p.first
-		p.mu.Unlock()
-		blocked := p.conn.Alarm() != nil
-		if !progress && !blocked && !excused {
-			p.conn.fail(ErrTimeout)
-		}
-		excused = blocked // the alarm may end just before the next look
+	}
+	switch {
+	case confirm.Acked():
+		w.conn.progress.Add(1)
+		return nil
+	case w.client.IsClosed(): // amqp091 reports that as a nack
+		<-w.Done()
+		return w.Err()
+	}
+	w.troubled.Store(true)
+	return ErrNacked
+}
+
+func (w *confirmWait) lookAgain() {
+	c := w.conn
+	moved := c.progress.Load() != w.progress
+	w.progress = c.progress.Load()
+	switch w.quiet++; {
+	case c.Alarm() != nil:
+		w.quiet = 0
+	case w.quiet == 2:
+		w.troubled.Store(true)
+		w.stalled()
+		answered := make(chan struct{})
+		w.answered = answered
+		c.tasks.Go(func() {
+			if ch, err := c.client.Channel(); err == nil {
+				close(answered)
+				_ = ch.Close()
+			}
+		})
+	case w.quiet < 2, wait.Closed(w.answered):
+	case moved: // they are still behind others
+		w.quiet = 2
+	case w.quiet > looks:
+		c.fail(ErrTimeout)
 	}
 }
 
-func (p *Publisher) confirmed(tag uint64, multiple, stored bool) {
+func (p *Publisher) takeReturns(returns <-chan amqp.Return) {
+	defer close(p.caughtUp)
+	for {
+		select {
+		case r, open := <-returns:
+			if !open {
+				return
+			}
+			p.markReturned(&r)
+		case p.caughtUp <- struct{}{}:
+		}
+	}
+}
+
+// markReturned finds the message by its content, since a return has no sequence
+// number. Headers only break a tie, because the broker may have added to them.
+func (p *Publisher) markReturned(r *amqp.Return) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if tag < p.first || tag-p.first >= uint64(len(p.pending)) {
-		return
-	}
-	covered := p.pending[:tag-p.first+1]
-	if !multiple {
-		covered = covered[len(covered)-1:]
-	}
-	for i, m := range covered {
-		if m == nil {
-			continue
-		}
-		if !stored {
-			m.Err = ErrNacked
-			p.nacked.Store(true)
-		}
-		b := m.batch
-		m.batch, covered[i] = nil, nil
-		if b.unconfirmed--; b.unconfirmed == 0 {
-			close(b.done)
+	var match *Publication
+	for _, batch := range p.pending {
+		for i := range batch {
+			m := &batch[i]
+			if m.returned || m.MessageId != r.MessageId || m.Exchange != r.Exchange || m.Key != r.RoutingKey || !bytes.Equal(m.Body, r.Body) {
+				continue
+			}
+			if m.Type == r.Type && reflect.DeepEqual(m.Headers, r.Headers) {
+				m.returned = true
+				return
+			}
+			match = cmp.Or(match, m)
 		}
 	}
-	for len(p.pending) > 0 && p.pending[0] == nil {
-		p.pending, p.first = p.pending[1:], p.first+1
+	if match != nil {
+		match.returned = true
 	}
 }
-
-// returned finds the message by its content, since a return has no sequence
-// number. Returns come in order, each before its confirm. Properties only break
-// a tie, because the broker may have added to them.
-func (p *Publisher) returned(r *Message) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	match := -1
-	for i := int(max(p.lastReturn+1, p.first) - p.first); i < len(p.pending); i++ {
-		m := p.pending[i]
-		if m == nil || m.MessageID != r.MessageID || m.Exchange != r.Exchange || m.Key != r.Key || !bytes.Equal(m.Body, r.Body) {
-			continue
-		}
-		if m.Properties == r.Properties {
-			match = i
-			break
-		}
-		if match < 0 {
-			match = i
-		}
-	}
-	if match >= 0 {
-		p.pending[match].Err, p.lastReturn = ErrReturned, p.first+uint64(match)
-	}
-}
-
-func (*Publisher) delivered(*Delivery) {}
-func (*Publisher) flush()              {}

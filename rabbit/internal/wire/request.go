@@ -38,6 +38,13 @@ type refusal struct {
 
 func (r refusal) Error() string { return "RabbitMQ says " + strconv.Quote(r.text) }
 
+func asRefusal(err error) error {
+	if e, ok := errors.AsType[*amqp.Error](err); ok && e.Server {
+		return refusal{e.Code, e.Reason}
+	}
+	return err
+}
+
 // Refusal returns the code and text with which the broker refused something,
 // or 0 if err is anything else.
 func Refusal(err error) (code int, text string) {
@@ -61,7 +68,7 @@ func ask[T any](ctx context.Context, c *Conn, request func(*amqp.Channel) (T, er
 		select {
 		case ch = <-c.idle:
 		default:
-			if ch, _, err = c.openChannel(); err != nil {
+			if ch, err = c.client.Channel(); err != nil {
 				return none, err
 			}
 		}
@@ -88,7 +95,7 @@ func await[T any](ctx context.Context, c *Conn, request func() (T, error), disca
 	}
 	results, gone := make(chan result), make(chan struct{})
 	defer close(gone)
-	err = c.spawn(func() {
+	started := c.tasks.Go(func() {
 		reply, err := request()
 		select {
 		case results <- result{reply, err}:
@@ -98,28 +105,20 @@ func await[T any](ctx context.Context, c *Conn, request func() (T, error), disca
 			}
 		}
 	})
-	if err != nil {
-		return none, err
+	if !started {
+		return none, c.Err()
 	}
 	select {
 	case r := <-results:
-		if e, ok := errors.AsType[*amqp.Error](r.err); ok && e.Server {
-			return none, refusal{e.Code, e.Reason}
+		err = asRefusal(r.err)
+		if code, _ := Refusal(err); err != nil && code == 0 && c.client.IsClosed() {
+			<-c.life.Done()
+			err = c.Err()
 		}
-		if r.err != nil && c.Broken() {
-			return none, c.Err()
-		}
-		return r.reply, r.err
+		return r.reply, err
 	case <-time.After(c.options.Timeout):
 		return none, ErrTimeout
 	case <-ctx.Done():
 		return none, ctx.Err()
 	}
-}
-
-func (c *Conn) openChannel() (ch *amqp.Channel, number uint16, err error) {
-	c.opening.Lock()
-	defer c.opening.Unlock()
-	ch, err = c.client.Channel()
-	return ch, uint16(c.lastOpened.Load()), err
 }

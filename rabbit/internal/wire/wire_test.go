@@ -1,13 +1,13 @@
 package wire
 
 import (
-	"bytes"
 	"encoding/binary"
 	"errors"
 	"io"
 	"net"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -23,11 +23,33 @@ const (
 // standIn plays the broker, to say things at moments when a real one seldom does.
 type standIn struct {
 	net.Conn
-	published chan Message // with only its properties
+	published chan struct{}
+	mute      atomic.Bool
+}
+
+// method is a class and a method of it.
+type method uint32
+
+const (
+	connectionBlocked   method = 10<<16 | 60
+	connectionUnblocked method = 10<<16 | 61
+	channelOpen         method = 20<<16 | 10
+	channelClose        method = 20<<16 | 40
+	basicReturn         method = 60<<16 | 50
+	basicDeliver        method = 60<<16 | 60
+	basicAck            method = 60<<16 | 80
+	basicNack           method = 60<<16 | 120
+
+	frameMethod, frameBody = 1, 3
+)
+
+func frame(kind byte, channel uint16, payload string) []byte {
+	head := binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint16([]byte{kind}, channel), uint32(len(payload)))
+	return append(append(head, payload...), 0xCE)
 }
 
 func methodFrame(channel uint16, id method, args string) []byte {
-	return endFrame(append(beginMethod(nil, channel, id), args...), 0)
+	return frame(frameMethod, channel, string(binary.BigEndian.AppendUint32(nil, uint32(id)))+args)
 }
 
 func (s *standIn) say(frames ...[]byte) { _, _ = s.Write(slices.Concat(frames...)) }
@@ -36,22 +58,20 @@ func confirm(id method, tag uint64, multiple byte) []byte {
 	return methodFrame(1, id, string(append(binary.BigEndian.AppendUint64(nil, tag), multiple)))
 }
 
-// content returns the frames of a message that follow its method.
-func content(m Message) []byte {
-	frames, _ := appendPublish(nil, 1, &m, maxFrame)
-	return frames[binary.BigEndian.Uint32(frames[3:])+frameOverhead:]
+// content returns the frames of a message that follow its method. It has one header, n.
+func content(body string, n byte) []byte {
+	size := string(binary.BigEndian.AppendUint64(nil, uint64(len(body))))
+	return append(frame(frameHeader, 1, "\x00\x3c\x00\x00"+size+"\x20\x00\x00\x00\x00\x04\x01nB"+string([]byte{n})), frame(frameBody, 1, body)...)
 }
 
-func returnOf(m Message) []byte {
-	return append(methodFrame(1, basicReturn, "\x01\x38\x00\x00\x00"), content(m)...)
+func returnOf(body string, n byte) []byte {
+	return append(methodFrame(1, basicReturn, "\x01\x38\x00\x00\x00"), content(body, n)...)
 }
 
 func (s *standIn) serve() {
-	replies := map[method][]byte{
-		10<<16 | 11: methodFrame(0, 10<<16|30, "\x00\x00\x00\x02\x00\x00\x00\x00"),
-		10<<16 | 40: methodFrame(0, 10<<16|41, "\x00"),
-		20<<16 | 10: methodFrame(1, channelOpenOK, "\x00\x00\x00\x00"),
-		85<<16 | 10: methodFrame(1, 85<<16|11, ""),
+	replies := map[method]string{
+		10<<16 | 11: "\x00\x00\x00\x02\x00\x00\x00\x00", 10<<16 | 40: "\x00", channelOpen: "\x00\x00\x00\x00", channelClose: "",
+		85<<16 | 10: "", 60<<16 | 10: "", 60<<16 | 20: "\x00",
 	}
 	_, _ = io.CopyN(io.Discard, s, 8)
 	s.say(methodFrame(0, 10<<16|10, "\x00\x09\x00\x00\x00\x00\x00\x00\x00\x08EXTERNAL\x00\x00\x00\x05en_US"))
@@ -65,10 +85,15 @@ func (s *standIn) serve() {
 		}
 		switch head[0] {
 		case frameHeader:
-			s.published <- Message{Properties: readProperties(string(payload[12:]))}
+			s.published <- struct{}{}
 		case frameMethod:
-			if reply := replies[method(binary.BigEndian.Uint32(payload))]; reply != nil {
-				s.say(reply)
+			id := method(binary.BigEndian.Uint32(payload))
+			args, known := replies[id]
+			if id == 10<<16|11 {
+				id = 10<<16 | 29
+			}
+			if known && !s.mute.Load() {
+				s.say(methodFrame(binary.BigEndian.Uint16(head[1:]), id+1, args))
 			}
 		}
 	}
@@ -76,7 +101,7 @@ func (s *standIn) serve() {
 
 func connect(t *testing.T) (*Conn, *standIn) {
 	near, far := net.Pipe()
-	s := &standIn{Conn: far, published: make(chan Message, 16)}
+	s := &standIn{Conn: far, published: make(chan struct{}, 16)}
 	go s.serve()
 	c, err := Open(t.Context(), near, near, Options{Login: &amqp.ExternalAuth{}, Heartbeat: heartbeat, Timeout: timeout, OnAlarm: func(bool, string) {}})
 	if err != nil {
@@ -84,7 +109,7 @@ func connect(t *testing.T) (*Conn, *standIn) {
 	}
 	t.Cleanup(func() {
 		_ = c.Close()
-		for len(s.published) > 0 {
+		for synctest.Wait(); len(s.published) > 0; synctest.Wait() {
 			<-s.published
 		}
 	})
@@ -104,7 +129,7 @@ func publish(t *testing.T, c *Conn, messages ...Message) (results func() []error
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		p.Publish(batch)
+		p.Publish(batch, func() {})
 	}()
 	synctest.Wait()
 	return func() (errs []error) {
@@ -126,17 +151,16 @@ func expect(t *testing.T, got []error, want ...error) {
 func TestEachResultGoesToItsMessage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c, broker := connect(t)
-		twin := func(body string, attempt int64) Message {
-			return Message{Body: []byte(body), Properties: Properties{MessageID: "same", Headers: Table(AppendInt(nil, "n", attempt))}}
+		twin := func(body string, n byte) Message {
+			return Message{Publishing: amqp.Publishing{Body: []byte(body), Headers: amqp.Table{"n": n}}}
 		}
-		oversize := Message{Properties: Properties{Headers: Table(strings.Repeat("h", maxFrame))}}
+		oversize := Message{Publishing: amqp.Publishing{Headers: amqp.Table{"h": strings.Repeat("h", maxFrame)}}}
 		results := publish(t, c, twin("a", 1), oversize, twin("a", 2), twin("b", 1), twin("c", 1), twin("d", 1), twin("d", 1))
 		broker.say(
-			returnOf(twin("a", 2)),
+			returnOf("a", 2),
 			confirm(basicNack, 4, 0), // out of order, and then covered by a multiple-ack
-			returnOf(twin("d", 9)),   // the broker has changed its headers
-			returnOf(twin("d", 1)),
-			confirm(basicAck, 99, 1), // unrequested
+			returnOf("d", 9),         // the broker has changed its headers
+			returnOf("d", 1),
 			confirm(basicAck, 6, 1),
 		)
 		expect(t, results(), nil, ErrOversize, ErrReturned, nil, ErrNacked, ErrReturned, ErrReturned)
@@ -156,17 +180,39 @@ func TestClosedChannelSparesWhatWasConfirmed(t *testing.T) {
 }
 
 func TestSilenceEndsAPublish(t *testing.T) {
-	for cause, count := range map[error]int{ErrTimeout: 1, errStuck: 100} {
+	for _, mute := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
-			c, _ := connect(t)
-			began := time.Now()
-			errs := publish(t, c, make([]Message, count)...)()
-			expect(t, errs, slices.Repeat([]error{cause}, count)...)
-			if took := time.Since(began); took != timeout || !c.Broken() {
-				t.Errorf("gave up after %v, and the connection's error is %v", took, c.Err())
+			c, broker := connect(t)
+			began, results := time.Now(), publish(t, c, Message{}, Message{})
+			broker.mute.Store(mute)
+			expect(t, results(), ErrTimeout, ErrTimeout)
+			if took := time.Since(began); took < timeout || took > timeout*5/4 || c.Broken() != mute {
+				t.Errorf("mute %v: gave up after %v, and the connection's error is %v", mute, took, c.Err())
 			}
 		})
 	}
+}
+
+func TestBrokerThatStopsReadingEndsAPublish(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c, _ := connect(t)
+		errs := publish(t, c, make([]Message, 100)...)()
+		expect(t, errs, slices.Repeat([]error{errStuck}, 100)...)
+	})
+}
+
+func TestSlowConfirmsAreNoTimeout(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c, broker := connect(t)
+		earlier, later := publish(t, c, make([]Message, 5)...), publish(t, c, Message{})
+		broker.mute.Store(true) // as if its request were behind the messages
+		for tag := range uint64(5) {
+			time.Sleep(timeout / 2)
+			broker.say(confirm(basicAck, tag+1, 0))
+		}
+		broker.say(methodFrame(2, basicAck, "\x00\x00\x00\x00\x00\x00\x00\x01\x00"))
+		expect(t, append(earlier(), later()...), make([]error, 6)...)
+	})
 }
 
 func TestAlarmIsOutwaited(t *testing.T) {
@@ -189,7 +235,7 @@ func TestUnrequestedReplyEndsOnlyTheConnection(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c, broker := connect(t)
 		results := publish(t, c, Message{})
-		broker.say(methodFrame(1, classBasic<<16|11, ""))
+		broker.say(methodFrame(1, 60<<16|11, ""))
 		expect(t, results(), ErrTimeout)
 	})
 }
@@ -198,7 +244,7 @@ func TestMissedHeartbeatsEndTheConnection(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c, broker := connect(t)
 		time.Sleep(2 * heartbeat)
-		broker.say(endFrame(beginFrame(nil, frameHeartbeat, 0), 0))
+		broker.say(frame(frameHeartbeat, 0, ""))
 		time.Sleep(2 * heartbeat)
 		alive := c.Err()
 		time.Sleep(heartbeat)
@@ -206,61 +252,36 @@ func TestMissedHeartbeatsEndTheConnection(t *testing.T) {
 	})
 }
 
-type collector struct{ got []Delivery }
+type collector struct{ tags []uint64 }
 
-func (c *collector) Deliver(d *Delivery) { c.got = append(c.got, *d) }
-func (*collector) Flush()                {}
+func (c *collector) Deliver(d *amqp.Delivery) { c.tags = append(c.tags, d.DeliveryTag) }
+func (*collector) Flush()                     {}
 
-func deliveryOf(m Message) []byte {
-	return append(methodFrame(1, basicDeliver, "\x01c\x00\x00\x00\x00\x00\x00\x00\x07\x01\x01e\x01k"), content(m)...)
-}
-
-// receive returns what a consumer makes of a stream, and why the connection ended.
-func receive(t *testing.T, stream []byte) (deliveries []Delivery, err error) {
+func TestConsumersOfAChannelDeliverByRisingTag(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c, broker := connect(t)
 		var inbox collector
-		if _, err := c.NewConsumer(t.Context(), &inbox); err != nil {
-			t.Fatal(err)
+		channel, err := c.NewConsumer(t.Context(), &inbox)
+		expect(t, []error{err, channel.Consume(t.Context(), "q", "a", 100, nil), channel.Consume(t.Context(), "q", "b", 100, nil)}, nil, nil, nil)
+		var frames [][]byte
+		for i := range byte(100) {
+			frames = append(frames, methodFrame(1, basicDeliver, string([]byte{1, 'a' + i%2, 0, 0, 0, 0, 0, 0, 0, i + 1, 0, 0, 0})), content("body", 0))
 		}
-		broker.say(stream)
-		_ = broker.Close()
-		<-c.done
-		synctest.Wait()
-		deliveries, err = inbox.got, c.Err()
+		broker.say(frames...)
+		if synctest.Wait(); len(inbox.tags) != 100 || !slices.IsSorted(inbox.tags) {
+			t.Errorf("got %v", inbox.tags)
+		}
 	})
-	return deliveries, err
 }
 
-func TestBodiesOfAnySizeArrive(t *testing.T) {
-	for _, size := range []int{0, 1, readBuffer, maxFrame - frameOverhead, maxFrame, trustedSize + 1} {
-		sent := Message{Body: bytes.Repeat([]byte{frameEnd}, size), Properties: Properties{MessageID: "id", Timestamp: 1, AppID: "app"}}
-		got, err := receive(t, deliveryOf(sent))
-		if len(got) != 1 || got[0].Tag != 7 || !got[0].Redelivered || got[0].Properties != sent.Properties || !bytes.Equal(got[0].Body, sent.Body) {
-			t.Errorf("%d bytes: %d deliveries, then %v", size, len(got), err)
-		}
-	}
-}
-
-func TestLengthsAreNotTrusted(t *testing.T) {
-	hugeBody := deliveryOf(Message{Body: []byte("x")})
-	header := binary.BigEndian.Uint32(hugeBody[3:]) + frameOverhead
-	binary.BigEndian.PutUint64(hugeBody[header+frameHead+4:], 1<<62)
-	_, bodyErr := receive(t, hugeBody)
-	_, frameErr := receive(t, []byte("\x01\x00\x01\xff\xff\xff\xff"))
-	_, webErr := receive(t, []byte("HTTP/1.1 400 Bad Request\r\n"))
-	expect(t, []error{bodyErr, frameErr, webErr}, io.EOF, errFraming, errFraming)
-}
-
-func FuzzFrames(f *testing.F) {
-	f.Add(deliveryOf(Message{Body: []byte("body"), Properties: Properties{Headers: Table(AppendInt(nil, "n", 1))}}))
-	f.Add(slices.Concat(returnOf(Message{}), confirm(basicNack, 1, 1), methodFrame(0, connectionBlocked, "\x03low")))
-	f.Fuzz(func(t *testing.T, stream []byte) {
-		deliveries, _ := receive(t, stream)
-		for _, d := range deliveries {
-			if len(d.Body)+len(d.Headers) > len(stream) {
-				t.Fatalf("%d bytes became %+v", len(stream), d)
-			}
+func FuzzMakeReadable(f *testing.F) {
+	f.Add("\x00\x00\x00\x04\x01nB\x01")
+	f.Add("\x00\x00\x00\x0c\x01nF\x00\x00\x00\x05\x00A\xff\xff\xff")
+	f.Add("\xff\xff\xff\xff")
+	f.Fuzz(func(t *testing.T, table string) {
+		got := makeReadable(frame(frameHeader, 1, strings.Repeat("\x00", 12)+"\x20\x00"+table), 64)
+		if int(binary.BigEndian.Uint32(got[3:])) != len(got)-frameHead-1 || got[len(got)-1] != 0xCE {
+			t.Fatalf("%q became %q", table, got)
 		}
 	})
 }

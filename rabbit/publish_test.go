@@ -22,7 +22,7 @@ func TestOvertakenMessageIsNotResent(t *testing.T) {
 		{"last", returned, driver.ErrUnavailable},
 		{"", nil, nil},
 	}
-	var s batchPart
+	s := batchPart{stopped: map[string]bool{}}
 	for _, r := range results {
 		s.messages = append(s.messages, routed{Outgoing: &driver.Outgoing{Message: driver.Message{Key: r.key}, Err: r.got}})
 	}
@@ -32,7 +32,7 @@ func TestOvertakenMessageIsNotResent(t *testing.T) {
 			t.Errorf("message %d: got %v, want %v", i, err, r.want)
 		}
 	}
-	if len(s.stopped) != 1 || !s.stopped[sequence{key: "last"}] {
+	if len(s.stopped) != 1 || !s.stopped["last"] {
 		t.Errorf("the keys %v are stopped, want the one that will be resent", s.stopped)
 	}
 }
