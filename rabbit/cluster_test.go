@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/testbroker"
 )
 
@@ -121,6 +122,39 @@ func TestClusterLosesNodesButNoMessage(t *testing.T) {
 	}
 	must(t, nodes[1].Start())
 	queueWithoutAMajorityHoldsUpNoOther(t, nodes)
+	orderOutlivesAMembersNode(t, nodes)
+}
+
+// A quorum queue keeps what a cancelled consumer holds for as long as its node is down.
+func orderOutlivesAMembersNode(t *testing.T, nodes []*testbroker.RabbitNode) {
+	c := open(t, nodes[0].URL)
+	if version := c.Capabilities().Version; strings.HasPrefix(version, "3.10.") || version == "3.11.0" {
+		return // see docs/rabbitmq.md
+	}
+	intake := driver.Intake{Address: fillGroup(t, nodes[0].URL, 100), Mode: driver.Ordered, Window: 1}
+	_, r, doomed := receive(t, nodes[2].URL, intake)
+	held := doomed.take(1)
+	r.SetWindow(40)
+	doomed.take(39)
+	r.SetWindow(2)
+	r.Ack(held)
+	time.Sleep(3 * time.Second) // a quorum queue may not survive a kill just after its creation
+	doomed.doomed.Store(true)
+	must(t, nodes[2].Kill())
+
+	attempts := subscribe(t, c, intake.Topic, "g", nil, mq.WithOrdering())
+	_, ids := numbered(100)
+	expectIDs(t, attempts, ids[1:]...)
+
+	// The node comes back, and its consumer with it, while messages flow.
+	started := make(chan error, 1)
+	go func() { started <- nodes[2].Start() }()
+	for after := 0; after < 20; after += len(started) {
+		messages, ids := numbered(50)
+		publish(t, c, intake.Topic, messages...)
+		expectIDs(t, attempts, ids...)
+	}
+	must(t, <-started)
 }
 
 func queueWithoutAMajorityHoldsUpNoOther(t *testing.T, nodes []*testbroker.RabbitNode) {

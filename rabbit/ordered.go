@@ -122,7 +122,9 @@ func (o *ordered) read(ctx context.Context, f *source) error {
 			return err
 		}
 	}
-	c := &orderedConsumer{ordered: o, from: f, queue: o.queue, contested: own.Consumers > 0}
+	isQuorum := o.client.queueType == quorum
+	c := &orderedConsumer{ordered: o, from: f, queue: o.queue, resumes: isQuorum && o.client.release.resumesConsumers()}
+	c.readsAhead = own.Consumers > 0 || isQuorum && !c.resumes
 	if err := c.start(ctx, ownLeft); err != nil {
 		return err
 	}
@@ -146,7 +148,7 @@ func (o *ordered) readBacklog(ctx context.Context, c *orderedConsumer, left int,
 			return nil
 		}
 		f.mu.Lock()
-		active, full := slices.MaxFunc([]time.Time{began, f.heard}, time.Time.Compare), c.name != "" && f.heldBy(c.name) >= c.prefetch
+		active, full := slices.MaxFunc([]time.Time{began, f.heard}, time.Time.Compare), c.running && f.heldBy(c.name) >= c.prefetch
 		f.mu.Unlock()
 		var drained bool
 		if drained, err = o.drained(ctx, f.Consumer, active); drained && !full {
@@ -160,7 +162,7 @@ func (o *ordered) readBacklog(ctx context.Context, c *orderedConsumer, left int,
 			}
 		}
 	}
-	if err == nil && c.name != "" {
+	if err == nil && c.running {
 		err = f.cancel(ctx, c.name)
 	}
 	if err != nil || !doubtful || f.HasDelivered() {

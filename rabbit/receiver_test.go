@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/stored"
@@ -163,6 +164,27 @@ func growOrderedWindow(t *testing.T, address string, group driver.Address) {
 			}
 		}
 		must(t, r.Close(t.Context()))
+	}
+}
+
+func TestOrderedPrefetchShrinksWithTheWindow(t *testing.T) {
+	const total, wide = 200, 64
+	address := sharedURL(t)
+	group := fillGroup(t, address, 0)
+	messages, _ := numbered(total)
+	messages[0].Body = make([]byte, 1<<20) // so that no version reads ahead
+	publish(t, open(t, address), group.Topic, messages...)
+	_, r, in := receive(t, address, driver.Intake{Address: group, Mode: driver.Ordered, Window: wide})
+	held := in.take(wide)
+	r.SetWindow(4)
+	operator := dialStock(t, address)
+	for _, receipt := range held {
+		time.Sleep(10 * time.Millisecond)
+		r.Ack([]driver.Receipt{receipt})
+	}
+	in.take(4)
+	if ready := operator.ready(group.Topic + ":g"); ready < total-wide-wide/2 {
+		t.Errorf("with a window of 4 the member holds %d messages", total-wide-ready)
 	}
 }
 

@@ -74,9 +74,13 @@ func (m *member) newSource(ctx context.Context, id driver.Source, gate int) (f *
 
 // consume starts another consumer on the channel, and returns its name.
 func (f *source) consume(ctx context.Context, queue string, prefetch int) (string, error) {
-	f.consumers++
-	name := consumerName(f.consumers)
+	name := f.nextConsumer()
 	return name, f.member.consume(ctx, f.Consumer, queue, name, prefetch)
+}
+
+func (f *source) nextConsumer() string {
+	f.consumers++
+	return consumerName(f.consumers)
 }
 
 // consumerName sorts by age, which is the order in which a quorum queue takes back

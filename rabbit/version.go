@@ -55,6 +55,9 @@ func (r release) timeoutByConsumer() bool { return r.atLeast(4, 3) }
 // for a while after losing touch with its node.
 func (r release) awaitsLostNodes() bool { return r.atLeast(4, 3) }
 
+// resumesConsumers reports whether a quorum queue's consumer can be started again under its name.
+func (r release) resumesConsumers() bool { return slices.Compare(r[:], []int{3, 11, 1}) >= 0 }
+
 // lookingNeedsConfigure reports whether a passive declare needs that permission.
 // Later releases take any, and earlier ones none.
 func (r release) lookingNeedsConfigure() bool { return r == release{4, 2, 6} || r == release{4, 3, 0} }
