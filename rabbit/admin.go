@@ -3,175 +3,101 @@ package rabbit
 import (
 	"context"
 	"fmt"
-	"maps"
-	"regexp"
-	"slices"
-	"strings"
+	"sync/atomic"
+
+	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/driver/driverkit"
-	"github.com/mq/mq/rabbit/internal/ladder"
+	"github.com/mq/mq/rabbit/internal/wire"
 )
 
-// maxStarting bounds the rungs that Provision creates at once. They slow each
-// other, and one that takes 5 s can be the end of a node's dead-lettering.
-const maxStarting = 4
-
-func (*conn) Groups(context.Context, string) ([]string, error) {
-	return nil, fmt.Errorf("%w: AMQP cannot list a topic's groups; name them, or see rabbitmqctl list_queues", driver.ErrUnsupported)
+func errNoGroup(group driver.Address) error {
+	return fmt.Errorf("%w: group %q of topic %q", driver.ErrNotFound, group.Group, group.Topic)
 }
 
-func (c *conn) Plan(_ context.Context, usage driver.Usage) ([]driver.Resource, error) {
-	p, err := c.plan(usage)
-	if err != nil {
-		return nil, err
-	}
-	for _, r := range ladder.Rungs() {
-		p.add(rung(r)...)
-	}
-	var described []driver.Resource
-	for _, r := range p.resources {
-		described = append(described, r.describe())
-	}
-	if usage.User != "" {
-		described = append(described, p.grant(c.vhost, usage.User))
-	}
-	return described, nil
-}
-
-func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
-	p, err := c.plan(usage)
-	if err != nil {
-		return err
-	}
-	if err := c.auxiliary.ensure(ctx, p.resources); err != nil {
-		return classify(err)
-	}
-	rungs := ladder.Rungs()
-	err = driverkit.Each(make([]struct{}, maxStarting), func(first int, _ struct{}) (err error) {
-		for i := first; i < len(rungs) && err == nil; i += maxStarting {
-			err = c.auxiliary.ensure(ctx, rung(rungs[i]))
+// Purge also takes the topic's backlog, if that is the group's.
+func (c *conn) Purge(ctx context.Context, group driver.Address) (int, error) {
+	var purged atomic.Int64 // a request may outlive its caller
+	err := c.auxiliary.use(ctx, func(w *wire.Conn) error {
+		queues := []string{c.place(group).queue}
+		inherited, err := c.countInheritance(ctx, w, group)
+		if backlog, _ := c.backlog(group.Topic); inherited > 0 {
+			queues = append(queues, backlog)
+		}
+		for _, name := range queues {
+			if err == nil {
+				err = w.Do(ctx, func(ch *amqp.Channel) error {
+					count, err := ch.QueuePurge(name, false)
+					purged.Add(int64(count))
+					return err
+				})
+			}
 		}
 		return err
 	})
-	if err != nil {
-		return classify(err)
+	if missing(err) {
+		return 0, errNoGroup(group)
 	}
-	if usage.User != "" {
-		return fmt.Errorf("%w: all else is provisioned, but AMQP cannot grant permissions; run: %s",
-			driver.ErrUnsupported, p.grant(c.vhost, usage.User).Detail)
-	}
-	return nil
+	return int(purged.Load()), classify(err)
 }
 
-// plan is what a usage needs besides the rungs: resources in the order of
-// declaring, and permissions as sets of regular expressions.
-type plan struct {
-	resources              []resource
-	listed                 map[driver.Resource]bool
-	configure, write, read map[string]bool
-	release                release
+func (c *conn) DeleteGroup(ctx context.Context, group driver.Address) error {
+	p := c.place(group)
+	if p.theirs {
+		return errTheirs(group.Topic)
+	}
+	if _, err := c.Purge(ctx, group); err != nil {
+		return err
+	}
+	relay, _ := p.relay()
+	marker, _ := c.modeMarker(driver.Intake{Address: group})
+	return c.delete(ctx, []string{marker.name}, []string{relay, tokenName(p.queue), p.queue})
 }
 
-func (l *layout) plan(usage driver.Usage) (*plan, error) {
-	p := &plan{release: l.release, listed: map[driver.Resource]bool{}, configure: map[string]bool{}, write: map[string]bool{}, read: map[string]bool{}}
-	p.add(ladderFrame()...)
-	for _, to := range usage.Publishes {
-		p.publishes(l, to)
+func (c *conn) DeleteTopic(ctx context.Context, topic string) error {
+	p := c.topic(topic)
+	if p.theirs {
+		return errTheirs(topic)
 	}
-	for _, intake := range usage.Receives {
-		if err := l.supports(intake); err != nil {
-			return nil, err
+	err := c.auxiliary.use(ctx, func(w *wire.Conn) error {
+		if err := w.Do(ctx, exchange{name: p.exchange}.find); err != nil {
+			return err
 		}
-		p.receives(l, intake)
+		_, err := ensure(ctx, w, p.needs[0]) // which refuses another application's exchange
+		return err
+	})
+	if missing(err) {
+		return fmt.Errorf("%w: topic %q", driver.ErrNotFound, topic)
 	}
-	return p, nil
+	relay, _ := p.relay()
+	if backlog := backlogName(p.name); err == nil {
+		err = c.delete(ctx, []string{backlog, broadcastIn(p), broadcastOut(p), labelExchange(p).name}, []string{relay, backlog, broadcastName(p)})
+	}
+	if err == nil {
+		err = c.delete(ctx, []string{p.exchange}, nil)
+	}
+	return classify(err)
 }
 
-func (p *plan) add(resources ...resource) {
-	for _, r := range resources {
-		if d := r.describe(); !p.listed[d] {
-			p.listed[d], p.resources = true, append(p.resources, r)
-		}
-	}
+func errTheirs(topic string) error {
+	return fmt.Errorf("%w: topic %q is another application's queue or exchange; delete it with rabbitmqctl", driver.ErrUnsupported, topic)
 }
 
-func (p *plan) publishes(l *layout, to driver.Address) {
-	if topic := l.topic(to.Topic); l.traits(to.Topic).NoGroups {
-		p.add(append(topic.needs, labelExchange(topic), bypassBacklog(topic))...)
-		allow(p.write, topic.exchange, labelExchange(topic).name)
-		return
-	}
-	_, backlog := l.backlog(to.Topic)
-	place := l.place(to)
-	relay, relaying := place.relay()
-	p.add(slices.Concat(backlog, place.needs, relaying)...)
-	if to.Group != "" {
-		p.add(enrolment(l.topic(to.Topic), place.queue)...)
-	}
-	allow(p.write, ladderName, place.exchange)
-	if !place.theirs {
-		p.looksAt(relay)
-	}
+// delete takes no offence at what is missing.
+func (c *conn) delete(ctx context.Context, exchanges, queues []string) error {
+	return classify(c.auxiliary.use(ctx, func(w *wire.Conn) error {
+		return w.Do(ctx, func(ch *amqp.Channel) error {
+			for _, name := range exchanges {
+				if err := ch.ExchangeDelete(name, false, false); err != nil {
+					return err
+				}
+			}
+			for _, name := range queues {
+				if _, err := ch.QueueDelete(name, false, false, false); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}))
 }
-
-func (p *plan) receives(l *layout, intake driver.Intake) {
-	if intake.Mode == driver.Private {
-		topic := l.topic(intake.Topic)
-		p.add(topic.needs...)
-		own := regexp.QuoteMeta(privatePrefix(topic)) + ".*"
-		p.configure[own], p.write[own], p.read[own] = true, true, true
-		allow(p.read, topic.exchange)
-		if !l.traits(intake.Topic).NoGroups {
-			p.add(l.broadcastRelay(topic)...)
-			p.looksAt(broadcastName(topic))
-			allow(p.write, broadcastName(topic))
-			allow(p.read, groupsMarker(topic).name)
-		}
-		return
-	}
-	p.publishes(l, intake.Address)
-	if intake.DeadLetters != (driver.Address{}) {
-		p.publishes(l, intake.DeadLetters)
-	}
-	group := l.place(intake.Address)
-	if allow(p.read, group.queue); group.theirs {
-		return
-	}
-	marker, anchor := l.modeMarker(intake)
-	token := l.tokenQueue(group.queue)
-	p.looksAt(group.queue, token.name)
-	allow(p.read, marker.name)
-	if backlog, _ := l.backlog(intake.Topic); backlog != "" {
-		p.looksAt(backlog)
-	}
-	if intake.Mode == driver.Ordered {
-		p.add(marker, anchor, token)
-	}
-}
-
-// looksAt lets the user read queues, and declare them passively.
-func (p *plan) looksAt(queues ...string) {
-	if allow(p.read, queues...); p.release.lookingNeedsConfigure() {
-		allow(p.configure, queues...)
-	}
-}
-
-func allow(permission map[string]bool, names ...string) {
-	for _, name := range names {
-		if name == "" {
-			name = "amq.default"
-		}
-		permission[regexp.QuoteMeta(name)] = true
-	}
-}
-
-func (p *plan) grant(vhost, user string) driver.Resource {
-	words := []string{"rabbitmqctl set_permissions -p", shellQuote(vhost), "--", shellQuote(user)}
-	for _, permission := range []map[string]bool{p.configure, p.write, p.read} {
-		words = append(words, shellQuote("^("+strings.Join(slices.Sorted(maps.Keys(permission)), "|")+")$"))
-	}
-	return driver.Resource{Kind: "grant", Name: user, Detail: strings.Join(words, " ")}
-}
-
-func shellQuote(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'" }

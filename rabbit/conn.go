@@ -40,8 +40,9 @@ type conn struct {
 }
 
 var (
-	_ driver.Inspector   = (*conn)(nil)
-	_ driver.Provisioner = (*conn)(nil)
+	_ driver.Inspector     = (*conn)(nil)
+	_ driver.Administrator = (*conn)(nil)
+	_ driver.Provisioner   = (*conn)(nil)
 )
 
 func open(ctx context.Context, s *settings) (driver.Conn, error) {

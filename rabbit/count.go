@@ -72,10 +72,9 @@ func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, e
 	p := c.place(group)
 	state, err := c.inspect(ctx, w, p.queue)
 	if missing(err) {
-		return driver.Stats{}, fmt.Errorf("%w: group %q of topic %q", driver.ErrNotFound, group.Group, group.Topic)
+		return driver.Stats{}, errNoGroup(group)
 	}
-	// A member has any number of consumers, or none while it is paused.
-	const members = -1
+	members := state.Consumers                     // before a recount adds its own
 	if err == nil && isBlank(state) && !p.theirs { // a passing consumer could make theirs delete itself
 		state, err = c.recount(ctx, w, p.queue)
 	}
@@ -83,7 +82,16 @@ func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, e
 	if err == nil {
 		inherited, err = c.countInheritance(ctx, w, group)
 	}
-	return driver.Stats{Ready: int64(state.Messages + inherited), InFlight: -1, Delayed: -1, Members: members}, classify(err)
+	stats := driver.Stats{Ready: int64(state.Messages + inherited), InFlight: -1, Delayed: -1, Members: int64(members)}
+	if err == nil && c.management != nil {
+		err = c.refine(ctx, p.queue, &stats)
+	}
+	if err == nil { // each member of an ordered group waits for its token
+		if token, err := w.Inspect(ctx, tokenName(p.queue)); err == nil && token.Consumers > 0 {
+			stats.Members = int64(token.Consumers)
+		}
+	}
+	return stats, classify(err)
 }
 
 // recount replaces a blank count by a true one.

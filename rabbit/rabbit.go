@@ -15,6 +15,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"net/url"
 	"os"
 	"path/filepath"
 	"time"
@@ -49,7 +50,7 @@ type rabbitDriver struct{}
 func (rabbitDriver) Keys() []string {
 	return []string{
 		"queue_type", "max_message_size", "auth_mechanism", "connection_name",
-		"queues", "exchange", "bindings", "content_type",
+		"queues", "exchange", "bindings", "content_type", "management",
 	}
 }
 
@@ -71,6 +72,7 @@ type settings struct {
 	name        string
 	maxSize     int // 0 for the default of the broker's version
 	contentType string
+	management  *url.URL // nil without the plugin
 }
 
 func parseSettings(cfg driver.Config) (*settings, error) {
@@ -98,6 +100,9 @@ func parseSettings(cfg driver.Config) (*settings, error) {
 		return nil, err
 	}
 	if s.maxSize, err = cfg.Params.Int("max_message_size", 0, 1, largestMessage); err != nil {
+		return nil, err
+	}
+	if s.management, err = parseManagement(cfg); err != nil {
 		return nil, err
 	}
 	s.layout, err = parseLayout(cfg)
@@ -132,8 +137,13 @@ type plainLogin struct {
 func (plainLogin) Mechanism() string { return "PLAIN" }
 
 func (l plainLogin) Response() string {
+	user, password := l.account()
+	return "\x00" + user + "\x00" + password
+}
+
+func (l plainLogin) account() (user, password string) {
 	if l.user == "" && l.password.Reveal() == "" {
-		return "\x00guest\x00guest" // as every AMQP client reads a URL with no account
+		return "guest", "guest" // as every AMQP client reads a URL with no account
 	}
-	return "\x00" + l.user + "\x00" + l.password.Reveal()
+	return l.user, l.password.Reveal()
 }

@@ -33,14 +33,14 @@ func TestPrivateServer(t *testing.T) {
 	t.Parallel()
 	ca := testbroker.NewCA(t)
 	s := server{ca: ca, RabbitNode: testbroker.StartRabbit(t, testbroker.RabbitOptions{
-		TLS: ca, ClientCerts: true, Config: []string{fmt.Sprint("max_message_size = ", sizeLimit)},
+		TLS: ca, ClientCerts: true, Management: true, Config: []string{fmt.Sprint("max_message_size = ", sizeLimit)},
 	})}
 	s.ctl(t, "eval", "application:set_env(rabbit, consumer_max_per_channel, 10).") // older versions would refuse the key
 	t.Run("Together", func(t *testing.T) {
 		for name, test := range map[string]func(*testing.T){
 			"Logins": s.logins, "TLS": s.tls, "SizeLimit": s.sizeLimit, "NoConfigurePermission": s.restrictedUser,
 			"Strays": s.strays, "DeletedRung": s.deletedRung, "PrivateQueuesGo": s.privateQueuesGo,
-			"QueueLimit": s.queueLimit, "ConsumerLimit": s.consumerLimit, "BlankCounts": s.blankCounts,
+			"QueueLimit": s.queueLimit, "ConsumerLimit": s.consumerLimit, "BlankCounts": s.blankCounts, "Management": s.management,
 		} {
 			t.Run(name, func(t *testing.T) {
 				t.Parallel()

@@ -29,6 +29,8 @@ type RabbitOptions struct {
 	// ClientCerts makes that listener demand a certificate, and enables SASL
 	// EXTERNAL, which logs in under the certificate's common name.
 	ClientCerts bool
+	// Management enables the management plugin.
+	Management bool
 }
 
 // RabbitNode is one RabbitMQ server.
@@ -37,6 +39,7 @@ type RabbitNode struct {
 	URL             string // for mq.Open, as [User]
 	TLSAddr, TLSURL string // set if [RabbitOptions.TLS] was
 	Name            string // the Erlang node, as rabbitmqctl prints it
+	ManagementAddr  string // set if [RabbitOptions.Management] was
 
 	scripts string
 }
@@ -107,6 +110,9 @@ func newRabbits(ctx context.Context, place placer, count int, o RabbitOptions) (
 		if o.TLS != nil {
 			n.TLSAddr, n.TLSURL = s.addr(1), rabbitURL("amqps", s.addr(1))
 		}
+		if o.Management {
+			n.ManagementAddr = s.addr(3)
+		}
 		nodes = append(nodes, n)
 		if err := writeRabbitFiles(s, o, nodes, cookie); err != nil {
 			return nil, nil, err
@@ -162,9 +168,13 @@ func writeRabbitFiles(s site, o RabbitOptions, nodes []*RabbitNode, cookie strin
 			"ssl_options.verify = verify_peer",
 			fmt.Sprint("ssl_options.fail_if_no_peer_cert = ", o.ClientCerts))
 	}
-	plugins := "[]."
+	var plugins []string
+	if o.Management {
+		plugins = append(plugins, "rabbitmq_management")
+		config = append(config, "management.tcp.ip = "+loopback, "management.tcp.port = "+s.port(3))
+	}
 	if o.ClientCerts {
-		plugins = "[rabbitmq_auth_mechanism_ssl]."
+		plugins = append(plugins, "rabbitmq_auth_mechanism_ssl")
 		config = append(config, "auth_mechanisms.1 = PLAIN", "auth_mechanisms.2 = EXTERNAL", "ssl_cert_login_from = common_name")
 	}
 	if o.DeadLetterRetry > 0 {
@@ -178,7 +188,7 @@ func writeRabbitFiles(s site, o RabbitOptions, nodes []*RabbitNode, cookie strin
 			return err
 		}
 	}
-	return errors.Join(s.write("rabbitmq.conf", slices.Concat(config, o.Config)...), s.write("enabled_plugins", plugins))
+	return errors.Join(s.write("rabbitmq.conf", slices.Concat(config, o.Config)...), s.write("enabled_plugins", "["+strings.Join(plugins, ",")+"]."))
 }
 
 // installRabbit returns the directory of the server's scripts, and a PATH with
