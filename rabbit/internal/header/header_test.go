@@ -158,7 +158,8 @@ func randomField(random *rand.Rand, depth int) any {
 	fields := []any{
 		nil, bits&1 == 0, int8(bits), byte(bits), int16(bits), uint16(bits), int32(bits), uint32(bits), int64(bits),
 		math.Float32frombits(uint32(bits)), math.Float64frombits(bits), math.NaN(), time.Unix(int64(bits), 0),
-		amqp.Decimal{Scale: byte(bits), Value: int32(bits)}, string(raw), raw,
+		amqp.Decimal{Scale: byte(bits), Value: int32(bits)},
+		string(raw), raw,
 	}
 	if depth > 0 {
 		fields = append(fields, []any{randomField(random, depth-1), randomField(random, depth-1)}, amqp.Table{string(raw): randomField(random, depth-1)})
