@@ -113,9 +113,16 @@ func TestSlowBroadcastSubscriberThatNeverReadsIsBounded(t *testing.T) {
 	sub, err := c.Subscribe(t.Context(), topic, "g", mq.HandlerFunc(nop), mq.WithBroadcast())
 	must(t, err)
 	sub.Pause()
-	for range limit/1000 + 1 {
-		publish(t, c, topic, make([]mq.Message, 1000)...)
+	publish(t, c, topic, make([]mq.Message, 100)...)
+
+	// The rest go round the relay and the disk, which would take minutes.
+	operator, shortcut := dialStock(t, url), uniqueName()
+	must(t, operator.ExchangeDeclare(shortcut, amqp.ExchangeFanout, false, true, false, false, nil))
+	must(t, operator.ExchangeBind("mq/private/"+topic+"/out", "", shortcut, false, nil))
+	for range limit {
+		must(t, operator.Publish(shortcut, "", false, false, amqp.Publishing{}))
 	}
+	operator.send(shortcut, amqp.Publishing{})
 	until(t, "the loss is logged", func() bool { return log.mentions("oldest messages are being dropped") })
 }
 
