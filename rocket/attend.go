@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -24,34 +25,27 @@ func (c *conn) attend(ctx context.Context, intake driver.Intake) (g *group, err 
 	if err != nil {
 		return nil, err
 	}
-	err = g.checkOutlets(ctx, intake)
+	err = g.checkDestinations(ctx, intake)
 	if errors.Is(err, errNoMaster) { // a replica can be read meanwhile
 		err = nil
 	}
 	return g, err
 }
 
-// checkOutlets makes sure of the topics that the subscription will send to, so
+// checkDestinations makes sure of the topics that the subscription will send to, so
 // that a missing one fails now, and not the first retry.
-func (g *group) checkOutlets(ctx context.Context, intake driver.Intake) error {
-	var retries, outlets []driver.Address
+func (g *group) checkDestinations(ctx context.Context, intake driver.Intake) error {
+	var probes []driver.Outgoing
 	if intake.Mode != driver.Private {
-		retries = append(retries, intake.Address)
+		probes = append(probes, driver.Outgoing{To: intake.Address, Message: driver.Message{DueAt: time.Now().Add(time.Hour)}})
 	}
 	if intake.DeadLetters != (driver.Address{}) {
-		outlets = append(outlets, intake.DeadLetters)
+		probes = append(probes, driver.Outgoing{To: intake.DeadLetters})
 		g.client.topicFor(intake.DeadLetters).serve(g.topic)
 	}
-	if g.topic.kind == "txnotes" { // producers read what they write
-		outlets = append(outlets, driver.Address{Topic: intake.Topic})
-	}
-	for i, to := range append(retries, outlets...) {
-		if _, err := g.client.topicFor(to).ensure(ctx, g.topic.route.Load(), onFirstUse); err != nil {
+	for _, probe := range probes {
+		if _, err := g.client.topicFor(probe.To).ensure(ctx, g.topic.route.Load(), onFirstUse); err != nil {
 			return err
-		}
-		probe := driver.Outgoing{To: to}
-		if i < len(retries) {
-			probe.DueAt = time.Now().Add(time.Hour)
 		}
 		if err := g.client.Vet(ctx, &probe); err != nil {
 			return err
@@ -72,7 +66,7 @@ func (g *group) settleOn(ctx context.Context, s *session) error {
 		r := t.route.Load()
 		return r == nil || r.shareOf(s.broker).reads == 0
 	})
-	err := each(here, func(_ int, t *topic) error { return s.checkRead(ctx, t.name, g.name) })
+	err := driverkit.Each(here, func(_ int, t *topic) error { return s.checkRead(ctx, t.name, g.name) })
 	if err == nil && g.expects != nil && slices.Contains(here, g.topic) {
 		_, err = g.fixMode(ctx, []*session{s}, 0)
 	}

@@ -10,14 +10,14 @@ import (
 	"strings"
 	"time"
 
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
 const (
-	// mourning is how long a departed session keeps its locks. Its member may come back
+	// lockGrace is how long a departed session keeps its locks. Its member may come back
 	// for its queues, an ordered one needs time to stop, and proxies to share their lists.
-	mourning = 500 * time.Millisecond
+	lockGrace = 500 * time.Millisecond
 	// reunion is how long a member that has reconnected waits for the others to do so.
 	reunion = 3 * time.Second
 
@@ -89,7 +89,7 @@ func (m *member) enrol(ctx context.Context) error {
 	r := m.receiver
 	m.self, m.beaten, m.locked = identity{receiver: r.id, session: newID() | keepsJournal}, time.Time{}, map[queueID]bool{}
 	for began := time.Now(); ; {
-		_, _, err := m.muster(ctx)
+		_, _, err := m.listMembers(ctx)
 		if err == nil {
 			break
 		}
@@ -101,7 +101,7 @@ func (m *member) enrol(ctx context.Context) error {
 		if missing := m.control.checkRead(ctx, r.topic.name, r.members); missing != nil {
 			return missing
 		}
-		if !r.client.proxied || time.Since(began) > proxyMemory || backoff.Sleep(ctx, mourning) != nil {
+		if !r.client.proxied || time.Since(began) > proxyMemory || driverkit.Sleep(ctx, lockGrace) != nil {
 			return err
 		}
 	}
@@ -125,7 +125,7 @@ func (m *member) enrol(ctx context.Context) error {
 // that will judge them, since a session is listed before it signs anything.
 func (m *member) suspect(ctx context.Context, slots ...queueID) error {
 	sessions := make([]int64, len(slots))
-	err := each(slots, func(i int, slot queueID) (err error) {
+	err := driverkit.Each(slots, func(i int, slot queueID) (err error) {
 		sessions[i], _, err = m.control.offset(ctx, slot, m.receiver.name)
 		return err
 	})
@@ -137,9 +137,9 @@ func (m *member) suspect(ctx context.Context, slots ...queueID) error {
 	return err
 }
 
-// muster keeps this member listed, and returns the group's live sessions.
+// listMembers keeps this member listed, and returns the group's live sessions.
 // settling says that it should soon be called again.
-func (m *member) muster(ctx context.Context) (members map[int64]identity, settling bool, err error) {
+func (m *member) listMembers(ctx context.Context) (members map[int64]identity, settling bool, err error) {
 	r := m.receiver
 	r.mu.Lock()
 	idleSince := r.idleSince
@@ -179,9 +179,9 @@ func (m *member) muster(ctx context.Context) (members map[int64]identity, settli
 	return members, settling, nil
 }
 
-// bury frees the locks of the sessions that have gone, which would otherwise
-// outlive them by a minute. It reports whether some are still being mourned.
-func (m *member) bury(ctx context.Context, members map[int64]identity, queues []queueID) (mourned bool, err error) {
+// freeDeadLocks frees the locks of the sessions that have gone, which would otherwise
+// outlive them by a minute. It reports whether some are still within their grace.
+func (m *member) freeDeadLocks(ctx context.Context, members map[int64]identity, queues []queueID) (graced bool, err error) {
 	r := m.receiver
 	live := map[int64]bool{}
 	for _, id := range members {
@@ -190,8 +190,8 @@ func (m *member) bury(ctx context.Context, members map[int64]identity, queues []
 	for session, missed := range m.suspects {
 		switch {
 		case live[session]:
-		case missed.IsZero() || time.Since(missed) < mourning:
-			if mourned = true; missed.IsZero() {
+		case missed.IsZero() || time.Since(missed) < lockGrace:
+			if graced = true; missed.IsZero() {
 				m.suspects[session] = time.Now()
 			}
 		default:
@@ -201,7 +201,7 @@ func (m *member) bury(ctx context.Context, members map[int64]identity, queues []
 			delete(m.suspects, session)
 		}
 	}
-	return mourned, nil
+	return graced, nil
 }
 
 // balance renews the member's locks, takes the free queues of its share and
@@ -212,12 +212,12 @@ func (m *member) balance(ctx context.Context) (time.Duration, error) {
 		m.lapse.Stop()
 		return balancePeriod, m.listen(ctx)
 	}
-	members, settling, err := m.muster(ctx)
+	members, settling, err := m.listMembers(ctx)
 	if err != nil {
 		return balancePeriod, err
 	}
 	topics := m.listed()
-	mourned, err := m.bury(ctx, members, slices.Concat(topics...))
+	graced, err := m.freeDeadLocks(ctx, members, slices.Concat(topics...))
 	if err != nil {
 		return balancePeriod, err
 	}
@@ -232,12 +232,12 @@ func (m *member) balance(ctx context.Context) (time.Duration, error) {
 		return balancePeriod, err
 	}
 	if len(refused) == 0 {
-		if m.refusals = 0; settling || mourned {
+		if m.refusals = 0; settling || graced {
 			return tick, nil
 		}
 		return balancePeriod, nil
 	}
-	if time.Since(m.enquired) >= mourning {
+	if time.Since(m.enquired) >= lockGrace {
 		m.enquired = time.Now()
 		for i := range refused {
 			refused[i].index += ownerSlots
@@ -280,10 +280,10 @@ func (m *member) claim(ctx context.Context, wanted []queueID) (refused []queueID
 	for id, q := range m.queues {
 		if q.unwanted = !slices.Contains(wanted, id); !held[id] {
 			r.client.cfg.Logger.Warn("mq: another member has taken a RocketMQ queue; its unfinished messages will be repeated", q.attributes()...)
-			q.lose()
+			q.loseLocked()
 		}
 	}
-	r.lend()
+	r.deliverLocked()
 	r.mu.Unlock()
 
 	var taken []queueID

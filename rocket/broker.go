@@ -12,13 +12,18 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/redial"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
 const (
 	// brokerGrace is how long the other brokers are waited for once one has answered.
 	brokerGrace = 2 * time.Second
+
+	// brokersPeriod is how often a member looks for brokers that have come or gone.
+	brokersPeriod = 2 * time.Second
+	// heartbeatPeriod is well inside the two minutes for which a heartbeat counts.
+	heartbeatPeriod = 10 * time.Second
 
 	// addressLife is how long a working address is used after the name servers last gave it.
 	addressLife = time.Minute
@@ -44,7 +49,7 @@ type broker struct {
 	name   string
 	addr   atomic.Pointer[string]
 	listed time.Time // when addr last was, under the client's mutex
-	link   *redial.Link[*session]
+	link   *driverkit.Link[*session]
 	// masterless says that addr is a replica's.
 	masterless atomic.Bool
 	// unreplicated is when it last stored a message without a replica, in Unix nanoseconds, or 0.
@@ -82,7 +87,7 @@ func (s *session) Broken() bool {
 func (c *conn) brokerAt(name string, listings []brokerData) (*broker, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.life.Err() != nil {
+	if c.tasks.Context().Err() != nil {
 		return nil, errClosed
 	}
 	var masters, replicas []string
@@ -105,7 +110,7 @@ func (c *conn) brokerAt(name string, listings []brokerData) (*broker, error) {
 	b := c.brokers[name]
 	if b == nil {
 		b = &broker{client: c, name: name, sending: make(chan struct{}, maxSends)}
-		b.link = redial.New(b.logIn)
+		b.link = driverkit.NewLink(b.logIn)
 		b.moveLocked(offered[0], masterless)
 		c.brokers[name] = b
 	}
@@ -127,7 +132,6 @@ func (c *conn) brokerAt(name string, listings []brokerData) (*broker, error) {
 	return b, nil
 }
 
-// moveLocked needs the client's mutex.
 func (b *broker) moveLocked(addr string, replica bool) {
 	b.masterless.Store(true) // so that no dial meanwhile takes a replica for a master
 	b.addr.Store(&addr)
@@ -142,19 +146,9 @@ func (c *conn) knownBrokers() []*broker {
 	return slices.Collect(maps.Values(c.brokers))
 }
 
-// reach returns a session with each of the brokers that answer, in their order.
-// It fails if none does.
-func reach(ctx context.Context, brokers []*broker) ([]*session, error) {
-	return reachBy(ctx, brokers, (*broker).session)
-}
-
-// reachMasters is reach for what a replica cannot do.
-func reachMasters(ctx context.Context, brokers []*broker) ([]*session, error) {
-	return reachBy(ctx, brokers, (*broker).master)
-}
-
-func reachBy(ctx context.Context, brokers []*broker, connect func(*broker, context.Context) (*session, error)) ([]*session, error) {
-	sessions, failures := gather(ctx, brokers, brokerGrace, func(ctx context.Context, b *broker) (*session, error) {
+// reach connects to each of the brokers that answer, in their order. It fails if none does.
+func reach(ctx context.Context, brokers []*broker, connect func(*broker, context.Context) (*session, error)) ([]*session, error) {
+	sessions, failures := driverkit.AskAll(ctx, brokers, brokerGrace, func(ctx context.Context, b *broker) (*session, error) {
 		return connect(b, ctx)
 	})
 	if len(sessions) > 0 {
@@ -180,10 +174,10 @@ func (b *broker) errMasterless() error {
 // session returns the connection that publishers and requests share.
 func (b *broker) session(ctx context.Context) (*session, error) {
 	s, err := b.link.Get(ctx)
-	if err != nil {
-		return nil, explain(err, "connecting to broker "+b.name)
+	if err != nil { // the text is not built on the way of every send
+		err = explain(err, "connecting to broker "+b.name)
 	}
-	return s, nil
+	return s, err
 }
 
 // reserve waits until another send may start. The caller then takes an item
@@ -207,14 +201,12 @@ func (b *broker) usable() bool {
 		return true
 	}
 	if b.probing.CompareAndSwap(false, true) {
-		b.client.spawn(func() {
+		b.client.tasks.Go(func() {
 			defer b.probing.Store(false)
-			select {
-			case <-time.After(250 * time.Millisecond):
-				if _, err := b.link.Get(b.client.life); err == nil {
+			if ctx := b.client.tasks.Context(); driverkit.Sleep(ctx, 250*time.Millisecond) == nil {
+				if _, err := b.link.Get(ctx); err == nil {
 					b.down.Store(false)
 				}
-			case <-b.client.life.Done():
 			}
 		})
 	}

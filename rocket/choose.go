@@ -19,7 +19,7 @@ func hashKey(key string) uint32 {
 // choose returns the queue for an undelayed message. On a user's topic a key
 // waits for its own, since some group may be ordered.
 func (d *destination) choose(key string) (target, error) {
-	if key == "" || d.kind != "" {
+	if key == "" || d.Internal {
 		return d.chooseAny(key)
 	}
 	r := d.route

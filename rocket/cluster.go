@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/redial"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -21,8 +21,8 @@ const (
 	// nameServerGrace is how long the other name servers are waited for once one has answered.
 	nameServerGrace = 100 * time.Millisecond
 
-	// patience is how long a broker is still dialled after the name servers drop it.
-	patience = time.Hour
+	// unlistedLife is how long a broker is still dialled after the name servers drop it.
+	unlistedLife = time.Hour
 
 	masterID            = "0"
 	permRead, permWrite = 4, 2
@@ -123,28 +123,25 @@ func (r *route) shareOf(b *broker) share {
 	return share{}
 }
 
-// askNameServers returns the answers of all that give one, since each has its
-// own view, and one that has just started knows only part of the cluster.
-// "No such topic" is an answer without a body.
-func (c *conn) askNameServers(ctx context.Context, req *remoting.Request) ([][]byte, error) {
-	bodies, failures := gather(ctx, c.nameServers, nameServerGrace, func(ctx context.Context, link *redial.Link[*remoting.Conn]) ([]byte, error) {
+// askNameServers returns the replies of all that give one, since each has its
+// own view, and one that has just started knows only part of the cluster. A refusal
+// with one of the statuses in expected is a reply too.
+func (c *conn) askNameServers(ctx context.Context, req *remoting.Request, expected ...remoting.Status) ([]*remoting.Command, error) {
+	replies, failures := driverkit.AskAll(ctx, c.nameServers, nameServerGrace, func(ctx context.Context, link *driverkit.Link[*remoting.Conn]) (*remoting.Command, error) {
 		server, err := link.Get(ctx)
 		if err != nil {
 			return nil, err
 		}
 		reply, err := server.Call(ctx, req)
-		if remoting.Refused(err, remoting.NoSuchTopic) {
-			return nil, nil
+		if slices.ContainsFunc(expected, func(status remoting.Status) bool { return remoting.Refused(err, status) }) {
+			err = nil
 		}
-		if err != nil {
-			return nil, err
-		}
-		return reply.Body, nil
+		return reply, err
 	})
-	if len(bodies) == 0 {
+	if len(replies) == 0 {
 		return nil, failures
 	}
-	return slices.DeleteFunc(bodies, func(body []byte) bool { return body == nil }), nil
+	return replies, nil
 }
 
 var bareKey = regexp.MustCompile(`([{,]\s*)(-?\d+)\s*:`)
@@ -165,13 +162,13 @@ func decodeJSON[T any](body []byte) (T, error) {
 // the names of their clusters.
 func (c *conn) listBrokers(ctx context.Context) (brokers []*broker, clusters []string, err error) {
 	const doing = "asking the name servers for their brokers"
-	bodies, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.GetCluster})
+	replies, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.GetCluster})
 	if err != nil {
 		return nil, nil, explain(err, doing)
 	}
 	listings := map[string][]brokerData{}
-	for _, body := range bodies {
-		info, err := decodeJSON[struct{ BrokerAddrTable map[string]brokerData }](body)
+	for _, reply := range replies {
+		info, err := decodeJSON[struct{ BrokerAddrTable map[string]brokerData }](reply.Body)
 		if err != nil {
 			return nil, nil, explain(err, doing)
 		}
@@ -208,13 +205,13 @@ func (c *conn) listBrokers(ctx context.Context) (brokers []*broker, clusters []s
 // listShares returns what the name servers know of a topic, by broker.
 func (c *conn) listShares(ctx context.Context, topic string) (map[string]share, error) {
 	doing := fmt.Sprintf("asking for the route of topic %q", topic)
-	bodies, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.GetRoute, Fields: []remoting.Field{remoting.Text("topic", topic)}})
+	replies, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.GetRoute, Fields: []remoting.Field{remoting.Text("topic", topic)}}, remoting.NoSuchTopic)
 	if err != nil {
 		return nil, explain(err, doing)
 	}
 	shares, listings := map[string]share{}, map[string][]brokerData{}
-	for _, body := range bodies {
-		if err := readRoute(body, shares, listings); err != nil {
+	for _, reply := range replies {
+		if err := readRoute(reply.Body, shares, listings); err != nil && reply.Status() == remoting.OK {
 			return nil, explain(err, doing)
 		}
 	}

@@ -53,7 +53,7 @@ func TestLosingABrokerAndANameServer(t *testing.T) {
 	}
 
 	newcomer := open(t, cluster.URL)
-	retriesAndBuries(t, newcomer, "made-in-the-outage", "g")
+	retriesAndDeadLetters(t, newcomer, "made-in-the-outage", "g")
 
 	must(t, errors.Join(cluster.NameServers[0].Start(), cluster.Brokers[0].Start()))
 	var after []mq.Message

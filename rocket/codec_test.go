@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/stored"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -66,6 +67,7 @@ func TestStoredFormat(t *testing.T) {
 }
 
 func TestStoredNames(t *testing.T) {
+	storedIn := (&conn{cfg: driver.Config{Traits: stored.Traits}}).storedIn
 	group := driver.Address{Topic: "shop.orders", Group: "billing"}
 	plain, prod := namespace(""), namespace("prod%")
 	for _, c := range [][2]string{

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/internal/testbroker"
 	"github.com/mq/mq/mqtest"
 )
@@ -64,5 +65,5 @@ func (all everyBroker) Pause() error  { return all.do((*testbroker.Node).Pause) 
 func (all everyBroker) Resume() error { return all.do((*testbroker.Node).Resume) }
 
 func (all everyBroker) do(step func(*testbroker.Node) error) error {
-	return each(all, func(_ int, b *testbroker.RocketBroker) error { return step(b.Node) })
+	return driverkit.Each(all, func(_ int, b *testbroker.RocketBroker) error { return step(b.Node) })
 }

@@ -199,7 +199,7 @@ func TestOtherKeysFlowPastOneThatIsRetrying(t *testing.T) {
 				return errors.New("not yet")
 			}
 			return nil
-		}, mq.WithOrdering(), mq.WithMaxInFlight(1000), mq.WithRetryDelay(func(int) time.Duration { return time.Hour })))
+		}, mq.WithOrdering(), mq.WithRetryDelay(func(int) time.Duration { return time.Hour })))
 		if round >= 2 {
 			must(t, members[round-2].Shutdown(t.Context()))
 		}
@@ -351,7 +351,7 @@ func TestAQueueFlowsWhileItsHandOverWaitsForAHandler(t *testing.T) {
 				publish(t, c, topic, msgs...)
 				eventually(t, "the others arrive", func() bool { return first.distinct()+second.distinct() == 1+10*round })
 			}
-			for began := time.Now(); time.Since(began) < 3*drainPatience; time.Sleep(100 * time.Millisecond) {
+			for began := time.Now(); time.Since(began) < 3*drainWait; time.Sleep(100 * time.Millisecond) {
 				exchange()
 			}
 			finish()

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -41,7 +41,7 @@ func (t *topic) ensure(ctx context.Context, beside *route, by creation) (*route,
 	case r == nil:
 		return t.create(ctx, beside, by)
 	case beside == nil && !t.client.proxied && len(r.shares) < len(t.client.knownBrokers()):
-		if backoff.Sleep(ctx, settling) == nil {
+		if driverkit.Sleep(ctx, settling) == nil {
 			if whole, _ := t.lookUp(ctx); whole != nil {
 				return whole, nil
 			}
@@ -55,7 +55,7 @@ func (t *topic) create(ctx context.Context, beside *route, by creation) (*route,
 	if err != nil {
 		return nil, err
 	}
-	sessions, err := reachMasters(ctx, brokers)
+	sessions, err := reach(ctx, brokers, (*broker).master)
 	if err != nil {
 		return nil, err
 	}
@@ -109,9 +109,9 @@ func (t *topic) hosts(ctx context.Context, beside *route) ([]*broker, error) {
 // existed says that one had it already.
 func (t *topic) createOnAll(ctx context.Context, sessions []*session, l layout, by creation) (shares map[string]share, existed bool, err error) {
 	had := make([]bool, len(sessions))
-	if err := each(sessions, func(i int, s *session) (err error) {
+	if err := driverkit.Each(sessions, func(i int, s *session) (err error) {
 		flag := 0
-		if t.kind == "" {
+		if !t.Internal {
 			flag = l.flagFor(s.broker.name)
 		}
 		had[i], err = t.createOn(ctx, s, flag, by)
@@ -127,7 +127,7 @@ func (t *topic) createOnAll(ctx context.Context, sessions []*session, l layout, 
 		if err == nil && !slices.ContainsFunc(sessions, unlisted) {
 			return shares, slices.Contains(had, true), nil
 		}
-		if err := backoff.Sleep(ctx, backoff.Policy{First: 2 * time.Millisecond, Max: 100 * time.Millisecond}.After(try)); err != nil {
+		if err := driverkit.Sleep(ctx, driverkit.Backoff{First: 2 * time.Millisecond, Max: 100 * time.Millisecond}.After(try)); err != nil {
 			return nil, false, explain(err, fmt.Sprintf("waiting for the name servers to list topic %q", t.name))
 		}
 	}
@@ -170,7 +170,7 @@ func (t *topic) createRequest(allowed messageType) *remoting.Request {
 // serves. If that leaves it nowhere to be written, it goes to the whole cluster.
 // A user's topic is the operator's to extend.
 func (t *topic) follow(ctx context.Context) error {
-	if t.kind == "" || t.client.proxied {
+	if !t.Internal || t.client.proxied {
 		return nil
 	}
 	var failure error
@@ -199,7 +199,7 @@ func (t *topic) extend(ctx context.Context, brokers []*broker, by creation) erro
 	if len(lacking) == 0 {
 		return nil
 	}
-	sessions, err := reachMasters(ctx, lacking)
+	sessions, err := reach(ctx, lacking, (*broker).master)
 	if err != nil {
 		return err
 	}

@@ -12,44 +12,46 @@ const failuresToDegrade = 3
 
 var errAbsent = errors.New("no name server lists it; if it has gone for good, list it with: " + retiredBrokers.command("BROKER"))
 
-// reportAbsent reports on the brokers that have a part of the group's topics but no
-// address, and so no member.
-func (r *receiver) reportAbsent(brokers []string) {
+// reportRoute takes the brokers that have a part of the group's topics. Those that are
+// absent have no address, and so no member.
+func (r *receiver) reportRoute(listed []*broker, absent []string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if brokers = slices.Compact(slices.Sorted(slices.Values(brokers))); !slices.Equal(brokers, r.absent) {
-		r.absent = brokers
+	for b := range r.troubles {
+		if !slices.Contains(listed, b) {
+			r.reportLocked(b, nil)
+		}
+	}
+	if absent = slices.Compact(slices.Sorted(slices.Values(absent))); !slices.Equal(absent, r.absent) {
+		r.absent = absent
 		r.tellTroublesLocked()
 	}
 }
 
 // report says why a broker's messages are out of reach, or with nil that they are not.
-func (r *receiver) report(broker string, cause error) {
+func (r *receiver) report(b *broker, cause error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.reportLocked(broker, cause)
+	r.reportLocked(b, cause)
 }
 
-func (r *receiver) reportLocked(broker string, cause error) {
-	if _, known := r.troubles[broker]; known == (cause != nil) {
+func (r *receiver) reportLocked(b *broker, cause error) {
+	if _, known := r.troubles[b]; known == (cause != nil) {
 		return
 	}
-	if delete(r.troubles, broker); cause != nil {
-		r.troubles[broker] = fmt.Errorf("broker %s: %w", broker, cause)
+	if delete(r.troubles, b); cause != nil {
+		r.troubles[b] = fmt.Errorf("broker %s: %w", b.name, cause)
 	}
 	r.tellTroublesLocked()
 }
 
 func (r *receiver) tellTroublesLocked() {
-	if r.closing {
+	if r.closing || r.client.tasks.Context().Err() != nil {
 		return
 	}
-	var causes []error
+	causes := slices.Collect(maps.Values(r.troubles))
 	for _, name := range r.absent {
 		causes = append(causes, fmt.Errorf("broker %s: %w", name, errAbsent))
-	}
-	for _, name := range slices.Sorted(maps.Keys(r.troubles)) {
-		causes = append(causes, r.troubles[name])
 	}
 	r.inbox.Degraded(errors.Join(causes...))
 }
@@ -65,6 +67,6 @@ func (m *member) assess(failures int, failure error) {
 		}
 	}
 	if failures == 0 || failures >= failuresToDegrade {
-		r.reportLocked(m.broker.name, failure)
+		r.reportLocked(m.broker, failure)
 	}
 }

@@ -6,8 +6,8 @@ import (
 )
 
 const (
-	// drainPatience is how long a queue lends nothing while its deliveries end.
-	drainPatience = time.Second
+	// drainWait is how long a queue delivers nothing while its deliveries end.
+	drainWait = time.Second
 	// longRun is how long a delivery takes that is no guide to those after it.
 	longRun = time.Minute
 )
@@ -19,43 +19,44 @@ type drain struct {
 	began time.Time // zero unless the queue is to be handed over
 	// paused keeps the queue out of the receiver's turns.
 	paused bool
-	// lentEnd and answers are the queue's and the receiver's, when it began.
-	lentEnd, answers int64
+	// deliveredEnd and answers are the queue's and the receiver's, when it began.
+	deliveredEnd, answers int64
 }
 
-// drained reports whether the time has come to withdraw a queue that is another member's.
-func (q *queue) drained(now time.Time) bool {
+// drainedLocked reports whether the time has come to withdraw a queue that is another member's.
+// full says that the window is.
+func (q *queue) drainedLocked(now time.Time, full bool) bool {
 	r, d := q.member.receiver, &q.drain
 	switch waited := now.Sub(d.began); {
 	case !q.unwanted:
 		d.began = time.Time{}
-		q.unpause()
+		q.unpauseLocked()
 		return false
-	case q.lent == 0:
+	case q.inFlight == 0:
 		return true
-	case d.paused && waited < drainPatience:
+	case d.paused && waited < drainWait:
 		return false
-	case d.paused && q.overworked():
+	case d.paused && full && q.overworkedLocked():
 		return true
-	case !d.began.IsZero() && q.floor() < d.lentEnd:
-		q.unpause()
+	case !d.began.IsZero() && q.floorLocked() < d.deliveredEnd:
+		q.unpauseLocked()
 		return false
 	case waited < longRun:
 		return true
 	}
-	*d = drain{began: now, paused: true, lentEnd: q.lentEnd, answers: r.answers}
+	*d = drain{began: now, paused: true, deliveredEnd: q.deliveredEnd, answers: r.answers}
 	r.ready = slices.DeleteFunc(r.ready, func(other *queue) bool { return other == q })
 	return false
 }
 
-// overworked reports whether all handlers seem slow and taken. The queue then gains
+// overworkedLocked reports whether the handlers that fill the window seem slow. The queue then gains
 // nothing by staying, and what has not started should go to the member that is free.
-func (q *queue) overworked() bool {
+func (q *queue) overworkedLocked() bool {
 	r := q.member.receiver
-	return r.lent >= r.window/2 && r.answers-q.drain.answers <= int64(r.window/8) && q.frontier-q.floor() <= int64(r.window)
+	return r.answers-q.drain.answers <= int64(r.window/8) && q.frontier-q.floorLocked() <= int64(r.window)
 }
 
-func (q *queue) unpause() {
+func (q *queue) unpauseLocked() {
 	if r := q.member.receiver; q.drain.paused && len(q.waiting) > 0 {
 		r.ready = append(r.ready, q)
 	}

@@ -3,18 +3,11 @@ package rocket
 import (
 	"cmp"
 	"context"
-	"sync"
 	"sync/atomic"
 
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
-
-// ends has where each queue ended when it was first asked about. That is later than
-// Receive, by when the broker has indexed what it had confirmed.
-type ends struct {
-	mu sync.Mutex
-	at map[servedQueue]int64
-}
 
 // servedQueue is a queue as this receiver serves it, or with no queue as others do.
 // Whoever had it before may have moved its messages to its end.
@@ -24,24 +17,20 @@ type servedQueue struct {
 	queue *queue
 }
 
-func (e *ends) first(q servedQueue, end int64) int64 {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if known, asked := e.at[q]; asked {
-		return min(known, end)
+func (r *receiver) firstEnd(q servedQueue, end int64) int64 {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if _, asked := r.ends[q]; !asked {
+		r.ends[q] = end
 	}
-	if e.at == nil {
-		e.at = map[servedQueue]int64{}
-	}
-	e.at[q] = end
-	return end
+	return min(r.ends[q], end)
 }
 
 func (r *receiver) ReachedEnd(ctx context.Context) (bool, error) {
 	var short atomic.Bool
 	for _, t := range r.topics() {
 		err := t.visit(ctx, func(s *session, queues int) error {
-			return each(make([]struct{}, queues), func(index int, _ struct{}) error {
+			return driverkit.Each(make([]struct{}, queues), func(index int, _ struct{}) error {
 				reached, err := r.reachedEndOf(ctx, s, queueID{t.name, index})
 				if !reached {
 					short.Store(true)
@@ -59,10 +48,8 @@ func (r *receiver) ReachedEnd(ctx context.Context) (bool, error) {
 func (r *receiver) reachedEndOf(ctx context.Context, s *session, id queueID) (bool, error) {
 	at := servedQueue{broker: s.broker, queueID: id}
 	r.mu.Lock()
-	for m := range r.attending {
-		if q := m.queues[id]; m.broker == s.broker && q != nil && !q.stopped {
-			at.queue = q
-		}
+	if q := r.queueAtLocked(s.broker, id); q != nil && !q.stopped {
+		at.queue = q
 	}
 	r.mu.Unlock()
 
@@ -71,10 +58,10 @@ func (r *receiver) reachedEndOf(ctx context.Context, s *session, id queueID) (bo
 		if err != nil {
 			return false, err
 		}
-		end = r.ends.first(at, end)
+		end = r.firstEnd(at, end)
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		return !q.stopped && q.undelivered() >= end, nil
+		return !q.stopped && q.undeliveredLocked() >= end, nil
 	}
 	if r.members == "" {
 		return false, nil
@@ -84,13 +71,13 @@ func (r *receiver) reachedEndOf(ctx context.Context, s *session, id queueID) (bo
 		return false, err
 	}
 	if id.topic != r.own.name { // only there do the messages that others hand back or renew go
-		end = r.ends.first(at, end)
+		end = r.firstEnd(at, end)
 	}
 	return c.unfinished(first, end) == 0, nil
 }
 
-// undelivered returns the lowest offset that is yet to be delivered.
-func (q *queue) undelivered() int64 {
+// undeliveredLocked returns the lowest offset that is yet to be delivered.
+func (q *queue) undeliveredLocked() int64 {
 	switch {
 	case len(q.staged) > 0:
 		return int64(q.staged[0].Receipt.Tag)

@@ -6,12 +6,13 @@ import (
 	"strings"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
 var (
 	errClosed     = fmt.Errorf("%w: connection", driver.ErrClosed)
-	errNoBroker   = fmt.Errorf("%w: the proxy knows no broker", driver.ErrUnavailable)
+	errNoBroker   = fmt.Errorf("%w: no broker is known", driver.ErrUnavailable)
 	errNoMaster   = fmt.Errorf("%w: no RocketMQ master", driver.ErrUnavailable)
 	errBehind     = fmt.Errorf("%w: an earlier message to the same queue was not confirmed", driver.ErrUnavailable)
 	errOutOfPlace = fmt.Errorf("%w: a record from outside the offsets that were pulled", remoting.ErrMalformed)
@@ -20,19 +21,10 @@ var (
 // explain gives the failure of a request that stores no message its place among
 // the driver's errors, unless it has one.
 func explain(err error, doing string) error {
-	if err == nil {
-		return nil
-	}
-	for _, known := range []error{driver.ErrDenied, driver.ErrUnsupported, driver.ErrInvalid, driver.ErrUnavailable, driver.ErrClosed} {
-		if errors.Is(err, known) {
-			return err
-		}
-	}
-	kind := driver.ErrUnavailable
 	if remoting.Refused(err, remoting.NoPermission) {
-		kind = driver.ErrDenied
+		return driverkit.Classify(err, driver.ErrDenied, doing)
 	}
-	return fmt.Errorf("%w: %s: %w", kind, doing, err)
+	return driverkit.Classify(err, driver.ErrUnavailable, doing)
 }
 
 // missing reports a topic or group that an operator has to create.
@@ -93,9 +85,6 @@ func refusalKind(r *remoting.Refusal) error {
 	}
 	return driver.ErrUnconfirmed
 }
-
-// wasStored reports whether consumers will get a message that was sent with this outcome.
-func wasStored(err error) bool { return err == nil || errors.Is(err, driver.ErrUnreplicated) }
 
 func isDenial(err error) bool { return errors.Is(err, driver.ErrDenied) }
 

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 // A broker stores a group's offset for any queue number, and locks any. Numbers
@@ -23,8 +23,8 @@ const (
 	// ownerSlots, plus a queue's number, holds the last session to take that queue.
 	ownerSlots = 20_000
 
-	// setUpPatience is how long the set-up lock is waited for, as its holder may have died.
-	setUpPatience = 3 * time.Second
+	// setUpWait is how long the set-up lock is waited for, as its holder may have died.
+	setUpWait = 3 * time.Second
 )
 
 // group is one of mq's groups in the broker's terms.
@@ -78,10 +78,10 @@ func (g *group) declare(ctx context.Context, by creation) (err error) {
 	}
 	holder, slot := newID(), queueID{g.topic.name, modeSlot}
 	defer sessions[0].unlockSoon(g.members, holder, slot)
-	for began := time.Now(); time.Since(began) < setUpPatience; {
+	for began := time.Now(); time.Since(began) < setUpWait; {
 		held, err := sessions[0].lock(ctx, g.members, holder, slot)
 		if err == nil && !held[slot] {
-			err = backoff.Sleep(ctx, 10*time.Millisecond)
+			err = driverkit.Sleep(ctx, 10*time.Millisecond)
 		}
 		if err != nil {
 			return err
@@ -97,7 +97,7 @@ func (g *group) declare(ctx context.Context, by creation) (err error) {
 func (g *group) setUp(ctx context.Context, r *route, sessions []*session, by creation) (err error) {
 	entry := record{declarations, g.own.name}
 	var found holding
-	if g.topic.kind == "" { // the library's own topics are read from their start
+	if !g.topic.Internal { // the library's own topics are read from their start
 		if found, err = g.client.recall(ctx, entry); err != nil {
 			return err
 		}
@@ -137,12 +137,12 @@ func (g *group) open(ctx context.Context, t *topic, beside *route, by creation) 
 	if err != nil {
 		return nil, nil, err
 	}
-	sessions, err := reach(ctx, r.brokers())
+	sessions, err := reach(ctx, r.brokers(), (*broker).session)
 	if err != nil {
 		return nil, nil, err
 	}
 	// A broker that has fallen silent counts as one that is down.
-	answered, failures := gather(ctx, sessions, brokerGrace, func(ctx context.Context, s *session) (*session, error) {
+	answered, failures := driverkit.AskAll(ctx, sessions, brokerGrace, func(ctx context.Context, s *session) (*session, error) {
 		if r.shareOf(s.broker).reads == 0 {
 			return s, nil
 		}
@@ -194,7 +194,7 @@ func (g *group) fixMode(ctx context.Context, sessions []*session, presumed modeM
 	if !g.expects.fixes {
 		return presumed, nil
 	}
-	return mark, each(unmarked, func(_ int, s *session) error { return s.storeOffset(ctx, slot, g.name, int64(mark)) })
+	return mark, driverkit.Each(unmarked, func(_ int, s *session) error { return s.storeOffset(ctx, slot, g.name, int64(mark)) })
 }
 
 var lastID atomic.Int64

@@ -12,6 +12,8 @@ import (
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -26,44 +28,36 @@ func (m *member) tend(ctx context.Context) (busy bool, err error) {
 	var chores []func() error
 	now := time.Now()
 	r.mu.Lock()
+	full := r.inFlight >= r.window-r.window/8
 	for _, q := range m.queues {
 		// An idle receiver is about to release what it has not started. Withdrawing
 		// would keep those messages from the others until its handlers end.
-		leaves := q.rewinding || q.queueID == m.vacated || q.drained(now)
+		leaves := q.rewinding || q.queueID == m.vacated || q.drainedLocked(now, full)
 		if !r.idleSince.IsZero() {
-			leaves = q.lent == 0
+			leaves = q.inFlight == 0
 		}
 		if leaves && q.settled == nil {
-			q.stop()
+			q.stopLocked()
 			q.settled = r.inbox.Withdraw(q.source)
 		}
 		busy = busy || q.unwanted || q.settled != nil || len(q.released) > 0
 		switch {
-		case isClosed(q.settled):
+		case wait.Closed(q.settled):
 			chores = append(chores, func() error { return m.giveUp(ctx, q) })
 		case len(q.released) > 0 && q.settled == nil && time.Since(q.releasedAt) >= releaseGrace:
 			offsets := q.released
 			q.released = nil
 			chores = append(chores, func() error { return m.passOn(ctx, q, offsets) })
 		case !m.private():
-			write, soon := q.nextSave(now)
+			write, soon := q.nextSaveLocked(now)
 			if busy = busy || soon; write != nil {
 				chores = append(chores, func() error { return write(ctx) })
 			}
 		}
 	}
-	r.lend()
+	r.deliverLocked()
 	r.mu.Unlock()
-	return busy || len(chores) > 0, each(chores, func(_ int, chore func() error) error { return chore() })
-}
-
-func isClosed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
+	return busy || len(chores) > 0, driverkit.Each(chores, func(_ int, chore func() error) error { return chore() })
 }
 
 // giveUp hands over a queue that has been stopped. Its offset can pass a message that
@@ -87,8 +81,8 @@ func (m *member) giveUp(ctx context.Context, q *queue) error {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	q.forget(false)
-	signal(m.changed) // to unlock it, or take it again
+	q.forgetLocked(false)
+	wait.Notify(m.changed) // to unlock it, or take it again
 	return nil
 }
 
@@ -101,26 +95,26 @@ func (m *member) leave(ctx context.Context) error {
 		if q.unwanted = true; !r.closing { // the broker has left the route
 			r.inbox.Lost(q.source)
 		}
-		if q.stop(); m.private() {
-			q.forget(false)
+		if q.stopLocked(); m.private() {
+			q.forgetLocked(false)
 		}
 	}
 	r.mu.Unlock()
 	if m.private() {
 		return nil
 	}
-	if err := each(m.served(), func(_ int, q *queue) error { return m.giveUp(ctx, q) }); err != nil {
+	if err := driverkit.Each(m.served(), func(_ int, q *queue) error { return m.giveUp(ctx, q) }); err != nil {
 		return err
 	}
 	if err := m.control.unlock(ctx, r.members, m.self.session, slices.Collect(maps.Keys(m.locked))...); err != nil {
 		return err
 	}
 	if m.idler != nil {
-		if err := m.idler.unregister(ctx, consumer, r.members, m.self.String()); err != nil {
+		if err := m.idler.unregister(ctx, r.members, m.self.String()); err != nil {
 			return err
 		}
 	}
-	return m.control.unregister(ctx, consumer, r.members, identity{r.id, m.self.session, false}.String())
+	return m.control.unregister(ctx, r.members, identity{r.id, m.self.session, false}.String())
 }
 
 // passOn makes released messages available again.
@@ -129,7 +123,7 @@ func (m *member) passOn(ctx context.Context, q *queue, offsets []int64) error {
 	m.receiver.mu.Lock()
 	defer m.receiver.mu.Unlock()
 	q.released = append(q.released, unread...)
-	m.receiver.lend()
+	m.receiver.deliverLocked()
 	return err
 }
 
@@ -145,7 +139,7 @@ func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread
 			r.mu.Lock()
 			defer r.mu.Unlock()
 			if got.moved && !q.stopped {
-				q.take(&got, nil)
+				q.takeLocked(&got, nil)
 			}
 			return offsets, errors.Join(err, errors.New("the queue no longer has the offset of an unfinished message"))
 		}
@@ -170,12 +164,12 @@ func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread
 				r.client.cfg.Logger.Error("mq: RocketMQ deleted a message before it was finished; see its fileReservedTime", q.attributes("offset", offset)...)
 			}
 			if i >= 0 && !copied[i] {
-				q.putBack(&records[i], counts[i])
+				q.putBackLocked(&records[i], counts[i])
 			} else {
 				q.finish(offset)
 			}
 		}
-		q.touch()
+		q.touchLocked()
 		r.mu.Unlock()
 		offsets = offsets[n:]
 	}
@@ -190,9 +184,7 @@ func (q *queue) redeliveries(records []remoting.Record) []int {
 	const mostWhileUnreadable = 8
 	counts := make([]int, len(records))
 	for i := range records {
-		if q.topic == r.own.name {
-			counts[i] = redeliveriesOf(&records[i])
-		}
+		counts[i] = q.copyCount(&records[i])
 		if e := q.find(records[i].QueueOffset); e != nil {
 			if counts[i] += int(e.deliveries); e.progress == released {
 				counts[i]++
@@ -215,26 +207,38 @@ func countedCopy(record *remoting.Record, redeliveries int) envelope {
 	return e
 }
 
-func redeliveriesOf(record *remoting.Record) int {
+// copyCount returns the count of a copy. Those are only in the group's own topic.
+func (q *queue) copyCount(record *remoting.Record) int {
+	if q.topic != q.member.receiver.own.name {
+		return 0
+	}
 	return int(min(max(number(record.Properties.Get(primitive.PropertyReconsumeTime)), 0), 1<<30))
 }
 
-// copy sends a page of copies to the group's own topic, and marks those that
-// the broker confirms. If it can, it avoids the queues that a running handler of
-// this receiver is holding up.
+// copy deals a page of copies among the queues of the group's own topic, and marks
+// those that the brokers confirm. If it can, it avoids the queues that a running
+// handler of this receiver is holding up.
 func (r *receiver) copy(ctx context.Context, copies []envelope, copied []bool) error {
 	to, err := r.client.resolve(ctx, r.address)
 	if err != nil {
 		return err
 	}
-	queue, err := to.choose("")
-	for tries := len(to.route.targets); err == nil && tries > 1 && r.holdsUp(to.name, queue); tries-- {
-		queue, err = to.choose("")
+	size := 1 + (len(copies)-1)/max(len(to.route.targets), 1)
+	parts := slices.Collect(slices.Chunk(copies, size))
+	queues := make([]target, len(parts))
+	for i := range queues {
+		for tries := max(len(to.route.targets), 1); tries > 0; tries-- {
+			if queues[i], err = to.choose(""); err != nil {
+				return err
+			}
+			if !r.holdsUp(to.name, queues[i]) {
+				break
+			}
+		}
 	}
-	if err != nil {
-		return err
-	}
-	return to.sendCopies(ctx, queue, copies, copied)
+	return driverkit.Each(parts, func(i int, part []envelope) error {
+		return to.sendCopies(ctx, queues[i], part, copied[i*size:][:len(part)])
+	})
 }
 
 // sendCopies sends a page of copies to one queue, and marks those that it stores.
@@ -255,7 +259,7 @@ func (d *destination) sendCopies(ctx context.Context, queue target, copies []env
 			return err
 		}
 	}
-	return each(copies, func(i int, e envelope) error {
+	return driverkit.Each(copies, func(i int, e envelope) error {
 		err := d.sendOne(ctx, queue, e)
 		copied[i] = err == nil
 		return err
@@ -265,10 +269,6 @@ func (d *destination) sendCopies(ctx context.Context, queue target, copies []env
 func (r *receiver) holdsUp(topic string, to target) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for m := range r.attending {
-		if q := m.queues[queueID{topic, to.queue}]; m.broker == to.broker && q != nil && (q.unwanted || !r.idleSince.IsZero()) {
-			return true
-		}
-	}
-	return false
+	q := r.queueAtLocked(to.broker, queueID{topic, to.queue})
+	return q != nil && (q.unwanted || !r.idleSince.IsZero())
 }

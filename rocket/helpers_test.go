@@ -14,6 +14,7 @@ import (
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/stored"
 )
 
 // longWait only ends a test that has failed.
@@ -63,7 +64,7 @@ func open(t *testing.T, url string, opts ...mq.Option) *mq.Client {
 func testConfig(t *testing.T, url string) driver.Config {
 	return driver.Config{
 		Hosts: strings.Split(strings.TrimPrefix(url, "rocketmq://"), ","), Logger: testLogger(t), Dial: new(net.Dialer).DialContext,
-		DialTimeout: 10 * time.Second, WriteTimeout: 10 * time.Second, Heartbeat: 10 * time.Second,
+		DialTimeout: 10 * time.Second, WriteTimeout: 10 * time.Second, Heartbeat: 10 * time.Second, Traits: stored.Traits,
 	}
 }
 
@@ -162,8 +163,8 @@ func (a *arrivals) awaitAll(t *testing.T, msgs []mq.Message) {
 
 func ignore(context.Context, *mq.Delivery) error { return nil }
 
-// retriesAndBuries checks that a failing message is retried and then dead-lettered.
-func retriesAndBuries(t *testing.T, c *mq.Client, topic, group string) {
+// retriesAndDeadLetters checks that a failing message is retried and then dead-lettered.
+func retriesAndDeadLetters(t *testing.T, c *mq.Client, topic, group string) {
 	t.Helper()
 	got := subscribe(t, c, topic, group, func(d *mq.Delivery) error {
 		if string(d.Body) == "bad" {

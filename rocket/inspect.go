@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -70,7 +71,7 @@ func (c *conn) Groups(ctx context.Context, topic string) ([]string, error) {
 func (c *conn) Stats(ctx context.Context, address driver.Address) (driver.Stats, error) {
 	g := c.groupAt(address)
 	var ready atomic.Int64
-	exists := g.topic.kind != "" // the library's own topics are read from their start
+	exists := g.topic.Internal // the library's own topics are read from their start
 	for _, t := range g.topics() {
 		err := t.visit(ctx, func(s *session, queues int) error {
 			offsets, err := g.offsetsOn(ctx, s, t.name, queues)
@@ -78,7 +79,7 @@ func (c *conn) Stats(ctx context.Context, address driver.Address) (driver.Stats,
 				return err
 			}
 			exists = exists || t != g.topic || slices.ContainsFunc(offsets, func(offset int64) bool { return offset >= 0 })
-			return each(offsets, func(index int, offset int64) error {
+			return driverkit.Each(offsets, func(index int, offset int64) error {
 				q := queueID{t.name, index}
 				if end, err := s.bound(ctx, remoting.GetMaxOffset, q, g.members); err != nil || end <= max(offset, 0) {
 					return err
@@ -95,5 +96,5 @@ func (c *conn) Stats(ctx context.Context, address driver.Address) (driver.Stats,
 	if !exists {
 		ready.Store(0)
 	}
-	return driver.Stats{Ready: ready.Load(), InFlight: -1, Delayed: -1}, nil
+	return driver.Stats{Ready: ready.Load(), InFlight: -1, Delayed: -1, Members: -1}, nil
 }

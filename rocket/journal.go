@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"hash/crc32"
 	"slices"
+
+	"github.com/mq/mq/driver/driverkit"
 )
 
 // A queue's checkpoints are kept in the group's offsets for spare queue numbers: a
@@ -52,7 +54,7 @@ func (j *journal) wordSlot(serial int64, word int) queueID {
 func openJournal(ctx context.Context, s *session, q queueID, group string) (*journal, error) {
 	j := &journal{queueID: q, group: group}
 	into := []*int64{&j.owner, &j.serial}
-	return j, each([]queueID{j.ownerSlot(), j.serialSlot()}, func(i int, slot queueID) (err error) {
+	return j, driverkit.Each([]queueID{j.ownerSlot(), j.serialSlot()}, func(i int, slot queueID) (err error) {
 		*into[i], _, err = s.offset(ctx, slot, group)
 		return err
 	})
@@ -61,15 +63,19 @@ func openJournal(ctx context.Context, s *session, q queueID, group string) (*jou
 // kept reports whether the journal has followed the queue.
 func (j *journal) kept() bool { return j.owner&keepsJournal != 0 }
 
-// sign names the session that has locked the queue.
-func (j *journal) sign(ctx context.Context, s *session, session int64) error {
-	if !j.kept() && j.serial > 0 {
+// takeJournal names the session that has locked a queue, and then does [journal.load].
+func takeJournal(ctx context.Context, s *session, q queueID, group string, owner int64) (j *journal, c checkpoint, reset bool, err error) {
+	if j, err = openJournal(ctx, s, q, group); err == nil && !j.kept() && j.serial > 0 {
 		j.serial += 4 // past any that a bank can have, so neither is believed again
-		if err := s.storeOffset(ctx, j.serialSlot(), j.group, j.serial); err != nil {
-			return err
-		}
+		err = s.storeOffset(ctx, j.serialSlot(), group, j.serial)
 	}
-	return s.storeOffset(ctx, j.ownerSlot(), j.group, session)
+	if err == nil {
+		err = s.storeOffset(ctx, j.ownerSlot(), group, owner)
+	}
+	if err == nil {
+		c, reset, err = j.load(ctx, s)
+	}
+	return j, c, reset, err
 }
 
 // load returns the group's offset with what the journal adds to it. It adds nothing
@@ -158,7 +164,7 @@ func (j *journal) save(ctx context.Context, s *session, c checkpoint, stored int
 
 func eachWord(words []int, do func(word int) error) error {
 	for some := range slices.Chunk(words, wordsAtOnce) {
-		if err := each(some, func(_, word int) error { return do(word) }); err != nil {
+		if err := driverkit.Each(some, func(_, word int) error { return do(word) }); err != nil {
 			return err
 		}
 	}

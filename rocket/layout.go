@@ -12,7 +12,7 @@ import (
 	"unicode"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 // layout lists the queues that a topic's keys hash over, sorted by broker. It is
@@ -130,7 +130,7 @@ func (t *topic) layoutRecord() record { return record{layouts, t.name} }
 
 func (t *topic) readRecords(ctx context.Context) (found records, err error) {
 	var answers [2]holding
-	if err := each([]record{t.layoutRecord(), retiredBrokers}, func(i int, r record) (err error) {
+	if err := driverkit.Each([]record{t.layoutRecord(), retiredBrokers}, func(i int, r record) (err error) {
 		answers[i], err = t.client.recall(ctx, r)
 		return err
 	}); err != nil {
@@ -174,7 +174,7 @@ func (t *topic) settleLayout(ctx context.Context, shares map[string]share, found
 	if found.garbled != nil {
 		return nil, nil
 	}
-	if t.kind != "" {
+	if t.Internal {
 		return t.growLayout(ctx, shares, found)
 	}
 	if len(found.layout.serving()) > 0 {
@@ -197,7 +197,7 @@ func (t *topic) settleLayout(ctx context.Context, shares map[string]share, found
 		return t.rememberedLayout(shares), errUnrecorded
 	}
 	if len(shares) < len(t.client.knownBrokers()) { // someone may be creating it, broker by broker
-		if err := backoff.Sleep(ctx, settling); err != nil {
+		if err := driverkit.Sleep(ctx, settling); err != nil {
 			return nil, explain(err, fmt.Sprintf("waiting for topic %q", t.name))
 		}
 		more, _ := t.client.listShares(ctx, t.name) // the first answer stands without it

@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -28,7 +30,7 @@ var (
 	errMoved       = errors.New("the broker has a new master")
 )
 
-// member is a receiver's post on one broker. Lists and locks are each broker's
+// member is a receiver's worker on one broker. Lists and locks are each broker's
 // own, so each broker's queues are divided apart.
 type member struct {
 	receiver *receiver
@@ -77,11 +79,12 @@ func newMember(r *receiver, b *broker, known *route) *member {
 
 func (m *member) private() bool { return m.receiver.mode == driver.Private }
 
-func (m *member) join(ctx context.Context) (err error) {
+func (m *member) Connect(ctx context.Context) (err error) {
 	r := m.receiver
 	defer func() {
 		if m.atStart = 0; err == nil {
 			r.joined.Add(1)
+			m.broker.down.Store(false)
 			return
 		}
 		m.disconnect()
@@ -89,7 +92,7 @@ func (m *member) join(ctx context.Context) (err error) {
 			t.heed(err)
 		}
 	}()
-	if m.control, err = m.broker.dial(ctx, func(*remoting.Command) { signal(m.changed) }); err != nil {
+	if m.control, err = m.broker.dial(ctx, func(*remoting.Command) { wait.Notify(m.changed) }); err != nil {
 		return err
 	}
 	if err := r.settleOn(ctx, m.control); err != nil {
@@ -102,10 +105,10 @@ func (m *member) join(ctx context.Context) (err error) {
 		}
 	}
 	r.mu.Lock()
-	m.pulls, r.attending[m] = pulls, true
+	m.pulls, r.attending[m.broker] = pulls, m
 	for _, q := range m.queues { // a private receiver's, which go on where they were
-		q.turn, q.pulling = q.turn+1, false
-		q.pull()
+		q.cancelPullLocked()
+		q.pullLocked()
 	}
 	r.mu.Unlock()
 	if !m.private() {
@@ -117,12 +120,27 @@ func (m *member) join(ctx context.Context) (err error) {
 	return m.listen(ctx)
 }
 
-func (m *member) serve(ctx context.Context, quit <-chan struct{}) error {
-	defer m.disconnect()
-	defer m.receiver.joined.Add(-1)
-	control := m.control
-	ctx, stop := whileConnected(ctx, control, m.pulls)
-	defer stop()
+func (m *member) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
+	var watching sync.WaitGroup
+	ctx, stop := context.WithCancelCause(ctx)
+	defer func() {
+		stop(nil)
+		watching.Wait()
+		m.receiver.joined.Add(-1)
+		if m.disconnect(); !wait.Closed(quit) {
+			m.receiver.report(m.broker, err)
+		}
+	}()
+	control, pulls := m.control, m.pulls
+	watching.Go(func() {
+		select {
+		case <-control.Done():
+			stop(control.Err())
+		case <-pulls.Done():
+			stop(pulls.Err())
+		case <-ctx.Done():
+		}
+	})
 	m.lapse = time.AfterFunc(lockTrust, func() { control.Break(errLocksLapsed) })
 	defer m.lapse.Stop()
 
@@ -132,9 +150,9 @@ func (m *member) serve(ctx context.Context, quit <-chan struct{}) error {
 	for failures := 0; ; {
 		var err error
 		if !time.Now().Before(balanceAt) {
-			var wait time.Duration
-			wait, err = m.balance(ctx)
-			balanceAt = time.Now().Add(wait)
+			var due time.Duration
+			due, err = m.balance(ctx)
+			balanceAt = time.Now().Add(due)
 		}
 		busy, tending := m.tend(ctx)
 		switch err = errors.Join(err, tending); {
@@ -145,23 +163,23 @@ func (m *member) serve(ctx context.Context, quit <-chan struct{}) error {
 		case control.Broken():
 			return cmp.Or(control.Err(), errMoved)
 		case err != nil:
-			if failures++; backoff.WorthLogging(failures) {
+			if failures++; driverkit.WorthLogging(failures) {
 				m.receiver.client.cfg.Logger.Warn("mq: cannot look after RocketMQ queues; trying again",
-					"of", m.receiver.crew.what, "broker", m.broker.name, "error", err)
+					"of", m.receiver.what, "broker", m.broker.name, "error", err)
 			}
 		default:
 			failures = 0
 		}
 		m.assess(failures, err)
-		wait, dirty := time.Until(balanceAt), m.dirty
+		pause, dirty := time.Until(balanceAt), m.dirty
 		if busy {
-			wait, dirty = min(wait, max(tick, backoff.Reconnect.After(failures))), nil
+			pause, dirty = min(pause, max(tick, driverkit.ReconnectWait(failures))), nil
 		}
 		urgent := m.urgent
 		if failures > 0 {
 			urgent = nil
 		}
-		timer.Reset(wait)
+		timer.Reset(pause)
 		select {
 		case <-urgent:
 		case <-timer.C:
@@ -183,15 +201,16 @@ func (m *member) disconnect() {
 	r.mu.Lock()
 	pulls := m.pulls
 	m.pulls, m.vacated = nil, queueID{}
-	delete(r.attending, m)
+	maps.DeleteFunc(r.attending, func(_ *broker, other *member) bool { return other == m })
 	for _, q := range m.queues {
 		if m.private() {
 			q.timer.Stop()
+			q.cancelPullLocked()
 		} else {
-			q.lose()
+			q.loseLocked()
 		}
 	}
-	r.lend()
+	r.deliverLocked()
 	r.mu.Unlock()
 	for _, s := range []*session{pulls, m.control, m.idler} {
 		if s != nil {
@@ -231,12 +250,12 @@ func (m *member) unserved(queues []queueID) []queueID {
 
 // start serves each queue from where locate says.
 func (m *member) start(queues []queueID, locate func(queueID) (resumption, error)) error {
-	return each(queues, func(_ int, id queueID) error {
+	return driverkit.Each(queues, func(_ int, id queueID) error {
 		from, err := locate(id)
 		if err == nil {
 			m.receiver.mu.Lock()
 			defer m.receiver.mu.Unlock()
-			m.newQueue(id, from)
+			m.newQueueLocked(id, from)
 		}
 		return err
 	})

@@ -13,6 +13,7 @@ import (
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/internal/testbroker"
 )
 
@@ -99,7 +100,7 @@ func (m mixed) delays(t *testing.T) {
 		t.Fatalf("got %+v", caps)
 	}
 	c, topic := open(t, m.as(oldAdmin)), "orders"
-	retriesAndBuries(t, c, topic, "first")
+	retriesAndDeadLetters(t, c, topic, "first")
 
 	got := subscribe(t, c, topic, "late", nil)
 	var delays []time.Duration
@@ -131,7 +132,7 @@ func (m mixed) transactions(t *testing.T) {
 	}, mq.WithCheckAfter(time.Second))
 	must(t, err)
 	for _, fate := range []string{"rolled-back", "refused", "committed", "approved"} {
-		must(t, each(everywhere(fate), func(_ int, msg mq.Message) error {
+		must(t, driverkit.Each(everywhere(fate), func(_ int, msg mq.Message) error {
 			tx, err := p.Prepare(t.Context(), topic, msg)
 			switch {
 			case err != nil:
@@ -218,7 +219,7 @@ func (m mixed) olderACL(t *testing.T) {
 	}
 
 	c := open(t, m.as(oldUser))
-	retriesAndBuries(t, c, guarded, guarded)
+	retriesAndDeadLetters(t, c, guarded, guarded)
 	transactionsResolve(t, c, guarded, guarded, subscribe(t, c, guarded, guarded, nil))
 }
 
@@ -227,7 +228,7 @@ func (m mixed) isDenied(t *testing.T, user, grant string) {
 	c := open(t, m.as(user))
 	_, name, _ := strings.Cut(grant, ":")
 	if grant == "Topic:"+guarded {
-		wantError(t, each(everywhere("denied"), func(_ int, msg mq.Message) error {
+		wantError(t, driverkit.Each(everywhere("denied"), func(_ int, msg mq.Message) error {
 			msg.Delay = time.Hour // so that it goes alone: 4.9.7 checks no grant for a batch
 			_, err := c.Publish(t.Context(), guarded, msg)
 			return err

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 const (
@@ -57,14 +58,9 @@ func (n namespace) plain(name string) (string, bool) {
 	return strings.ReplaceAll(name, "|", "."), ours && !strings.Contains(name, "%")
 }
 
-// storedIn names the topic that holds what is published to an address. Messages
-// for one group alone need a topic of their own, except among dead letters and
-// undecided transactions, which have only one group.
-func storedIn(to driver.Address) string {
-	if kind := driver.KindOf(to.Topic); to.Group == "" || kind == "dead" || kind == "tx" {
-		return to.Topic
-	}
-	return driver.Derive("retry", to.Topic, to.Group)
+// storedIn names the topic that holds what is published to an address.
+func (c *conn) storedIn(to driver.Address) string {
+	return driverkit.GroupTopic(to, c.cfg.TraitsOf(to.Topic).OneGroup)
 }
 
 // membersOf names the group under which members are listed and queues locked.

@@ -8,6 +8,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -40,7 +41,7 @@ func (t *topic) notedLayout(ctx context.Context, shares map[string]share) (l lay
 		agree = agree && n == t.noteFor(present, name)
 	}
 	if len(blank) > 0 && agree && present.flagFor("") != 0 {
-		err = each(blank, func(_ int, s *session) error {
+		err = driverkit.Each(blank, func(_ int, s *session) error {
 			return s.storeOffset(ctx, t.noteSlot(), selfTestGroup, int64(t.noteFor(present, s.broker.name)))
 		})
 		if err == nil {
@@ -75,7 +76,7 @@ func (t *topic) readNotes(ctx context.Context, shares map[string]share) (notes m
 	unread := slices.DeleteFunc(slices.Collect(maps.Values(shares)), func(s share) bool { return notes[s.broker.name] != 0 })
 	ctx, cancel := context.WithTimeout(ctx, brokerGrace)
 	defer cancel()
-	answers, err := gather(ctx, unread, brokerGrace, func(ctx context.Context, share share) (answer, error) {
+	answers, err := driverkit.AskAll(ctx, unread, brokerGrace, func(ctx context.Context, share share) (answer, error) {
 		s, err := share.broker.master(ctx)
 		if err != nil {
 			return answer{}, err

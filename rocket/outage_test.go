@@ -68,13 +68,16 @@ func aKilledBrokerShowsAndRepeatsNothing(t *testing.T, cluster *testbroker.Rocke
 	// So it does to a client that has never seen that broker.
 	late := open(t, cluster.URL)
 	newcomer := subscribe(t, late, topic, "other", nil)
-	eventually(t, "the loss shows to a newcomer", func() bool { return newcomer.State() == mq.StateDegraded })
+	listener := subscribe(t, late, topic, "listener", nil, mq.WithBroadcast())
+	eventually(t, "the loss shows to newcomers", func() bool {
+		return newcomer.State() == mq.StateDegraded && listener.State() == mq.StateDegraded
+	})
 	_, err := late.Stats(t.Context(), topic, "g")
 	wantError(t, err, mq.ErrUnavailable, "b1")
 
 	must(t, cluster.Brokers[1].Start())
 	eventually(t, "the return shows", func() bool {
-		return members[0].State() == mq.StateRunning && newcomer.State() == mq.StateRunning && *cause.Load() == nil
+		return members[0].State() == mq.StateRunning && newcomer.State() == mq.StateRunning && listener.State() == mq.StateRunning && *cause.Load() == nil
 	})
 
 	exchange("after")
@@ -85,8 +88,8 @@ func aKilledBrokerShowsAndRepeatsNothing(t *testing.T, cluster *testbroker.Rocke
 
 func reject(*mq.Delivery) error { return errors.New("no good") }
 
-// bury makes n dead letters, and leaves the member that did so running.
-func bury(t *testing.T, c *mq.Client, topic string, n int) *arrivals {
+// makeDeadLetters makes n dead letters, and leaves the member that did so running.
+func makeDeadLetters(t *testing.T, c *mq.Client, topic string, n int) *arrivals {
 	member := subscribe(t, c, topic, "g", reject, mq.WithMaxAttempts(1))
 	publish(t, c, topic, numbered("m", n)...)
 	eventually(t, "all are dead letters", func() bool {
@@ -137,7 +140,7 @@ func renewalKeepsEachDeadLetterOnce(t *testing.T, url string) {
 			return stored >= before+n
 		})
 	}
-	members := []*arrivals{bury(t, c, topic, n), subscribe(t, c, topic, "g", reject, mq.WithMaxAttempts(1))}
+	members := []*arrivals{makeDeadLetters(t, c, topic, n), subscribe(t, c, topic, "g", reject, mq.WithMaxAttempts(1))}
 	for range 2 {
 		awaitRenewal()
 		expectListed(t, c, topic, n)
@@ -173,7 +176,7 @@ func aScanWaitsForASlowBroker(t *testing.T, cluster *testbroker.RocketCluster) {
 	t.Parallel()
 	const n = 100
 	topic := unique("slow")
-	must(t, bury(t, open(t, cluster.URL), topic, n).Shutdown(t.Context()))
+	must(t, makeDeadLetters(t, open(t, cluster.URL), topic, n).Shutdown(t.Context()))
 	c := open(t, cluster.URL, mq.WithDialer(func(ctx context.Context, network, address string) (net.Conn, error) {
 		socket, err := new(net.Dialer).DialContext(ctx, network, address)
 		if err == nil && address == cluster.Brokers[1].Advertised {
@@ -201,8 +204,8 @@ func TestSlowDeadLettersOutliveTheRetention(t *testing.T) {
 	const n = 50
 	c, admin := open(t, cluster.URL+"?queues=2"), openDriver(t, testConfig(t, cluster.URL))
 	kept, abandoned, producers := unique("kept"), unique("abandoned"), unique("shop")
-	bury(t, c, kept, n)
-	must(t, bury(t, c, abandoned, n).Shutdown(t.Context()))
+	makeDeadLetters(t, c, kept, n)
+	must(t, makeDeadLetters(t, c, abandoned, n).Shutdown(t.Context()))
 	p, err := c.TxProducer(t.Context(), producers, func(context.Context, *mq.Prepared) (mq.TxState, error) { return mq.TxUnknown, nil },
 		mq.WithCheckAfter(time.Second), mq.WithParkAfter(2*time.Second))
 	must(t, err)

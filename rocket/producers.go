@@ -15,7 +15,8 @@ import (
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -33,8 +34,9 @@ const (
 
 // producers is a membership of a producer group, on every broker.
 type producers struct {
-	client *conn
-	crew   crew
+	client  *conn
+	workers driverkit.Workers[*broker]
+	what    string // for the log
 	// group is the broker's name for it, and sweepers the group that reads strandedTopic.
 	group, sweepers string
 	adopt           func(context.Context, *driver.Outgoing) error
@@ -61,17 +63,19 @@ func (t transactor) JoinProducers(ctx context.Context, group string, adopt func(
 		client: t.conn, group: t.namespace.group(group), sweepers: t.namespace.group(sweepersOf(group)),
 		adopt: adopt, id: identity{receiver: newID()}, token: rand.Text()[:13], adoptions: map[string]*adoption{},
 	}
-	p.crew = crew{
-		client: t.conn, what: fmt.Sprintf("producer group %q", p.group), brokers: p.brokers,
-		newPost: func(b *broker) post { return &guardian{producers: p, broker: b} },
+	p.what = fmt.Sprintf("producer group %q", p.group)
+	p.workers.New = func(b *broker) (driverkit.Worker, string) {
+		return &guardian{producers: p, broker: b}, "broker " + b.name + " for " + p.what
 	}
-	if err := p.crew.start(ctx); err != nil {
-		return nil, err
+	if err := t.keepOn(ctx, &p.workers, p.brokers); err != nil {
+		return nil, explain(err, "joining "+p.what)
 	}
 	return p, nil
 }
 
-func (p *producers) Close(ctx context.Context) error { return p.crew.close(ctx) }
+func (p *producers) Close(ctx context.Context) error {
+	return explain(p.workers.Close(ctx), "leaving "+p.what)
+}
 
 // brokers returns all that this client has heard of, since any may hold a half.
 func (p *producers) brokers(ctx context.Context) []*broker {
@@ -134,7 +138,7 @@ type guardian struct {
 	checks sync.WaitGroup
 }
 
-func (g *guardian) join(ctx context.Context) (err error) {
+func (g *guardian) Connect(ctx context.Context) (err error) {
 	if g.session, err = g.broker.dial(ctx, g.asked); err != nil {
 		return err
 	}
@@ -149,7 +153,7 @@ func (g *guardian) join(ctx context.Context) (err error) {
 	if err != nil {
 		g.disconnect()
 	}
-	return explain(err, "joining "+g.crew.what)
+	return explain(err, "joining "+g.what)
 }
 
 func (g *guardian) disconnect() {
@@ -157,8 +161,9 @@ func (g *guardian) disconnect() {
 	g.checks.Wait()
 }
 
-func (g *guardian) serve(ctx context.Context, quit <-chan struct{}) error {
+func (g *guardian) Serve(ctx context.Context, quit <-chan struct{}) error {
 	defer g.disconnect()
+	g.broker.down.Store(false)
 	s, beaten := g.session, time.Now()
 	for failures := 0; ; {
 		err := g.sweep(ctx, quit)
@@ -168,7 +173,7 @@ func (g *guardian) serve(ctx context.Context, quit <-chan struct{}) error {
 		}
 		if err == nil {
 			failures = 0
-		} else if failures++; backoff.WorthLogging(failures) && !s.Broken() && ctx.Err() == nil {
+		} else if failures++; driverkit.WorthLogging(failures) && !s.Broken() && ctx.Err() == nil {
 			g.client.cfg.Logger.Error("mq: cannot recover the half messages that RocketMQ gave up on; trying again",
 				"group", g.group, "broker", g.broker.name, "error", err)
 		}
@@ -197,7 +202,7 @@ func (g *guardian) asked(request *remoting.Command) {
 	}
 	g.checks.Go(func() {
 		defer g.checking.Add(-cost)
-		if err := g.answer(g.crew.life, request); err != nil && g.crew.hiring.Err() == nil {
+		if err := g.answer(g.workers.Alive(), request); err != nil && g.workers.Wanted().Err() == nil {
 			g.client.cfg.Logger.Warn("mq: cannot take over a half message; RocketMQ will ask again",
 				"group", g.group, "broker", g.broker.name, "error", err)
 		}
@@ -259,7 +264,7 @@ func (g *guardian) sweep(ctx context.Context, quit <-chan struct{}) error {
 		return err
 	}
 	defer func() { _ = s.unlock(ctx, g.sweepers, holder, stranded) }() // or else it expires
-	for !isClosed(quit) {
+	for !wait.Closed(quit) {
 		if held, err := s.lock(ctx, g.sweepers, holder, stranded); !held[stranded] {
 			return err
 		}
@@ -267,7 +272,7 @@ func (g *guardian) sweep(ctx context.Context, quit <-chan struct{}) error {
 		if !more {
 			return err
 		}
-		if err := each(p.records, func(_ int, record remoting.Record) error { return g.rescue(ctx, &record) }); err != nil {
+		if err := driverkit.Each(p.records, func(_ int, record remoting.Record) error { return g.rescue(ctx, &record) }); err != nil {
 			return err
 		}
 		if err := s.storeOffset(ctx, stranded, g.sweepers, p.next); err != nil {

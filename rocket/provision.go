@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -31,7 +32,7 @@ func (c *conn) plan(usage driver.Usage) *plan {
 	p := &plan{grants: map[string][]string{}}
 	publish := func(to driver.Address) {
 		p.use(c.topicFor(to), actionPub)
-		if storedIn(to) != to.Topic {
+		if c.storedIn(to) != to.Topic {
 			p.declare(c.groupAt(to))
 		}
 	}
@@ -148,7 +149,7 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 	if err != nil {
 		return err
 	}
-	return each(brokers, func(_ int, b *broker) error {
+	return driverkit.Each(brokers, func(_ int, b *broker) error {
 		s, err := b.master(ctx)
 		if err == nil {
 			err = s.createGroups(ctx, strandedTopic, p.sweepers...)
@@ -162,7 +163,7 @@ func (c *conn) Provision(ctx context.Context, usage driver.Usage) error {
 
 // catchUp fits a topic, if it exists, to a cluster that has changed.
 func (t *topic) catchUp(ctx context.Context) error {
-	if t.kind == "" {
+	if !t.Internal {
 		return t.restamp(ctx)
 	}
 	if r, err := t.lookUp(ctx); r == nil {

@@ -61,7 +61,7 @@ func (t *topic) bestType(mixedAllowed bool) messageType {
 	switch {
 	case mixedAllowed:
 		return typeMixed
-	case slices.Contains([]string{"", "txnotes", "reply"}, t.kind):
+	case !t.Internal, t.NoGroups:
 		return typeNormal
 	}
 	return typeDelay
@@ -75,7 +75,7 @@ func (t *topic) allowedType(ctx context.Context, r *route) (messageType, error) 
 	if known := t.finding.Load(); known != nil {
 		return known.messageType, nil
 	}
-	sessions, err := reach(ctx, r.brokers())
+	sessions, err := reach(ctx, r.brokers(), (*broker).session)
 	if err != nil {
 		return "", err
 	}
@@ -144,22 +144,12 @@ func (c *conn) pingThroughProxy(ctx context.Context) error {
 		_, err = c.listShares(ctx, selfTestTopic)
 	}
 	if err == nil {
-		var answers []*remoting.Command
-		answers, err = gather(ctx, c.knownBrokers(), 0, func(ctx context.Context, b *broker) (*remoting.Command, error) {
-			s, err := b.session(ctx)
-			if err != nil {
-				return nil, err
-			}
-			return s.ask(ctx, remoting.GetMinOffset, remoting.Text("topic", selfTestTopic), remoting.Number("queueId", 0))
-		})
-		if len(answers) > 0 {
-			return nil
-		}
+		err = c.askAnyBroker(ctx, remoting.GetMinOffset, remoting.Text("topic", selfTestTopic), remoting.Number("queueId", 0))
 	}
 	if remoting.Refused(err, remoting.NoPermission) {
 		return c.pingByRoute(ctx)
 	}
-	return explain(cmp.Or(err, errNoBroker), "ping")
+	return explain(err, "ping")
 }
 
 // pingByRoute makes do with the proxy's word that a topic in use still has a broker.

@@ -51,7 +51,7 @@ func (operatedDriver) Open(ctx context.Context, cfg driver.Config) (driver.Conn,
 	}
 	return operated{c.(*conn), driver.Config{
 		Hosts: cfg.Params.List("admin"), Dial: new(net.Dialer).DialContext, Logger: slog.New(slog.DiscardHandler),
-		DialTimeout: longWait, WriteTimeout: longWait, Heartbeat: longWait,
+		DialTimeout: longWait, WriteTimeout: longWait, Heartbeat: longWait, Traits: cfg.Traits,
 	}}, nil
 }
 
@@ -142,7 +142,7 @@ func TestProxyWithSingleTypes(t *testing.T) {
 	for _, kind := range []messageType{typeNormal, typeFIFO} {
 		t.Run(string(kind), func(t *testing.T) {
 			topic := provision(t, kind)
-			retriesAndBuries(t, c, topic, "g")
+			retriesAndDeadLetters(t, c, topic, "g")
 			got := subscribe(t, c, topic, "g", nil)
 			_, err := c.Publish(t.Context(), topic, mq.Message{Body: []byte("delayed"), Delay: time.Second})
 			wantError(t, err, driver.ErrUnsupported, string(kind), "MIXED")
@@ -157,7 +157,7 @@ func TestProxyWithSingleTypes(t *testing.T) {
 	}
 	t.Run("DELAY", func(t *testing.T) {
 		topic := provision(t, typeDelay)
-		retriesAndBuries(t, c, topic, "g")
+		retriesAndDeadLetters(t, c, topic, "g")
 		delaysAreKept(t, c, topic, subscribe(t, c, topic, "g", nil), 0, 700*time.Millisecond)
 	})
 	t.Run("TRANSACTION", func(t *testing.T) {

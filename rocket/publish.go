@@ -9,13 +9,16 @@ import (
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
 const (
-	// spread is how many messages without a key go to one queue together. More
-	// would save requests, but give them all to one member.
-	spread = 64
+	// busyRun is how many messages without a key go to one queue together while a topic
+	// is busy. More would save requests, but give them all to one member.
+	busyRun = 64
+	// A topic is busy when more than burst messages have come faster than one in each quietGap.
+	burst, quietGap = 500, time.Millisecond
 
 	// maxBatchBytes bounds a batch, where the broker's own limit is no lower. It
 	// counts recordOverhead for what the broker stores around each message.
@@ -67,24 +70,45 @@ type scratch struct{ properties, batch []byte }
 
 var scratches = sync.Pool{New: func() any { return new(scratch) }}
 
+// Publish sends to each broker, and to each topic that is yet to be found, apart from the rest.
 func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	var parcels []parcel
-	var unresolved sync.WaitGroup
+	var searches sync.WaitGroup
+	searching := false
 	for _, messages := range byAddress(batch) {
-		if t := c.topicFor(messages[0].To); t.route.Load() != nil && (!c.proxied || t.finding.Load() != nil) {
+		t := c.topicFor(messages[0].To)
+		if t.route.Load() != nil && (!c.proxied || t.finding.Load() != nil) {
 			parcels = c.pack(ctx, parcels, messages)
-		} else {
-			unresolved.Go(func() {
-				if err := t.awaitSearch(ctx, messages[0].To); err != nil {
-					fail(messages, err)
-				} else {
-					c.send(ctx, c.pack(ctx, nil, messages))
-				}
-			})
+			continue
 		}
+		searching = true
+		searches.Go(func() {
+			if err := t.awaitSearch(ctx, messages[0].To); err != nil {
+				driverkit.FailAll(messages, err)
+				complete(messages)
+			} else {
+				sendApart(ctx, c.pack(ctx, nil, messages))
+			}
+		})
 	}
-	c.send(ctx, parcels)
-	unresolved.Wait()
+	if searching || slices.ContainsFunc(parcels, func(p parcel) bool { return p.target.broker != parcels[0].target.broker }) {
+		sendApart(ctx, parcels)
+	} else {
+		send(ctx, parcels)
+	}
+	searches.Wait()
+}
+
+// runLength counts n messages, and returns how many of those without a key are to share
+// a queue. A burst goes one a queue in turn, as it may be slow jobs for every member.
+// Sustained traffic spreads itself batch by batch, and would pay for the requests.
+func (t *topic) runLength(now time.Time, n int) int {
+	backlog := max(time.Duration(t.busyUntil.Load()-now.UnixNano()), 0)
+	t.busyUntil.Store(now.Add(min(backlog+time.Duration(n)*quietGap, 2*burst*quietGap)).UnixNano())
+	if backlog < burst*quietGap {
+		return 1
+	}
+	return busyRun
 }
 
 func byAddress(batch []*driver.Outgoing) [][]*driver.Outgoing {
@@ -108,7 +132,7 @@ func byAddress(batch []*driver.Outgoing) [][]*driver.Outgoing {
 func (c *conn) pack(ctx context.Context, parcels []parcel, messages []*driver.Outgoing) []parcel {
 	to, err := c.resolve(ctx, messages[0].To)
 	if err != nil {
-		fail(messages, err)
+		driverkit.FailAll(messages, err)
 		return parcels
 	}
 	var (
@@ -118,6 +142,7 @@ func (c *conn) pack(ctx context.Context, parcels []parcel, messages []*driver.Ou
 		open    = map[target]int{} // the parcel that each queue's next message joins
 		failed  map[string]bool    // the keys whose later messages must not be sent
 		unkeyed target
+		run     = to.runLength(now, len(messages))
 		left    int // how many more messages go to unkeyed
 	)
 	for i, m := range messages {
@@ -147,7 +172,7 @@ func (c *conn) pack(ctx context.Context, parcels []parcel, messages []*driver.Ou
 			continue
 		}
 		if m.Key == "" {
-			unkeyed, left = queue, (left+spread-1)%spread
+			unkeyed, left = queue, (left+run-1)%run
 		}
 		size := m.Size() + recordOverhead
 		at, started := open[queue]

@@ -7,7 +7,8 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -39,7 +40,7 @@ type queue struct {
 
 	// next is the offset to pull from, and end where the queue was last seen to end.
 	next, end int64
-	ledger
+	offsetTracker
 	saving
 	last  landmark
 	sends recentSends
@@ -59,10 +60,11 @@ type queue struct {
 	waryUntil  time.Time
 
 	waiting, room []driver.Delivery // waiting lies within room
-	waitingBytes  int
-	lent          int
-	released      []int64
-	releasedAt    time.Time
+	// pageBytes is the size of the last page, and reservedBytes the room that is kept for the next.
+	waitingBytes, pageBytes, reservedBytes int
+	inFlight                               int
+	released                               []int64
+	releasedAt                             time.Time
 
 	// turn numbers the pulls, so that of two answers to one only the first counts.
 	turn             int
@@ -80,8 +82,8 @@ type queue struct {
 	stopped             bool
 }
 
-// newQueue starts to serve a queue.
-func (m *member) newQueue(id queueID, from resumption) *queue {
+// newQueueLocked starts to serve a queue.
+func (m *member) newQueueLocked(id queueID, from resumption) *queue {
 	r, now := m.receiver, time.Now()
 	r.lastSource++
 	q := &queue{
@@ -95,50 +97,52 @@ func (m *member) newQueue(id queueID, from resumption) *queue {
 	if from.crashed {
 		q.doubted, q.wary, q.waryUntil = max(r.window, 1), true, now.Add(waryPeriod)
 	}
-	q.advance(from.floor)
+	q.advanceLocked(from.floor)
 	q.end = q.next + 1
 	q.timer = time.AfterFunc(time.Hour, q.wake)
 	r.sources[q.source], m.queues[id] = q, q
 	delete(m.former, id)
-	q.pull()
+	q.pullLocked()
 	return q
 }
 
-// advance moves the next pull to an offset, or past the finished messages there.
-func (q *queue) advance(offset int64) {
+// advanceLocked moves the next pull to an offset, or past the finished messages there.
+func (q *queue) advanceLocked(offset int64) {
 	q.next, q.inherited = offset, spansFrom(q.inherited, offset)
 	if len(q.inherited) > 0 && q.inherited[0].from == offset && q.inherited[0].finished() {
 		q.next, q.inherited = q.inherited[0].to, q.inherited[1:]
 	}
 }
 
-// floor is the offset to store: everything before it is finished.
-func (q *queue) floor() int64 {
+// floorLocked is the offset to store: everything before it is finished.
+func (q *queue) floorLocked() int64 {
 	if len(q.entries) > 0 {
 		return q.entries[0].offset
 	}
 	return q.next
 }
 
-// stop ends pulling and lending, and takes the queue's messages out of the window.
-func (q *queue) stop() {
+// stopLocked ends pulling and delivering, and takes the queue's messages out of the window.
+func (q *queue) stopLocked() {
 	r := q.member.receiver
-	q.stopped, q.waiting, q.room, q.waitingBytes = true, nil, nil, 0
+	q.stopped, q.waiting, q.room = true, nil, nil
+	q.countLocked(-q.waitingBytes)
+	q.cancelPullLocked()
 	for i := range q.staged {
 		q.mark(int64(q.staged[i].Receipt.Tag), waiting)
 	}
 	q.staged = nil
 	q.timer.Stop()
 	r.ready = slices.DeleteFunc(r.ready, func(other *queue) bool { return other == q })
-	r.lent -= q.lent
-	q.lent = 0
+	r.inFlight -= q.inFlight
+	q.inFlight = 0
 }
 
-// forget ends the receiver's dealings with the queue, and leaves its member a
+// forgetLocked ends the receiver's dealings with the queue, and leaves its member a
 // recollection. held says that the broker has not been told all.
-func (q *queue) forget(held bool) {
+func (q *queue) forgetLocked(held bool) {
 	m := q.member
-	q.stop()
+	q.stopLocked()
 	delete(m.receiver.sources, q.source)
 	if m.queues[q.queueID] != q {
 		return
@@ -146,27 +150,47 @@ func (q *queue) forget(held bool) {
 	delete(m.queues, q.queueID)
 	if !m.private() {
 		m.former[q.queueID] = &recollection{
-			checkpoint: q.checkpoint(held), journal: q.journal, stored: q.stored, sends: q.sends, onReplica: q.onReplica,
+			checkpoint: q.checkpointLocked(held), journal: q.journal, stored: q.stored, sends: q.sends, onReplica: q.onReplica,
 		}
 	}
 }
 
-// lose is forget for a queue whose deliveries can no longer be answered.
-func (q *queue) lose() {
-	q.forget(true)
+// loseLocked is forget for a queue whose deliveries can no longer be answered.
+func (q *queue) loseLocked() {
+	q.forgetLocked(true)
 	q.member.receiver.inbox.Lost(q.source)
 }
 
-// pull asks for more, if there is room for it and no pull is under way.
-func (q *queue) pull() {
+// pullLocked asks for more, if there is room for it and no pull is under way.
+func (q *queue) pullLocked() {
 	r := q.member.receiver
 	ahead := min(max(r.window/2, pullCount), pagesAhead*pullCount)
 	if q.pulling || q.stopped || r.window == 0 || len(q.waiting) >= ahead || q.waitingBytes >= pullBytes {
 		return
 	}
-	parks := q.next >= q.end
 	q.pulling, q.resting, q.rechecks = true, false, 0
-	q.ask(parks, false)
+	if parks := q.next >= q.end; parks || len(r.blocked) == 0 && q.hasRoomLocked() {
+		q.startPullLocked(parks)
+	} else {
+		q.timer.Stop()
+		r.blocked = append(r.blocked, q)
+	}
+}
+
+// cancelPullLocked forgets the pull that is under way or waits for room.
+func (q *queue) cancelPullLocked() {
+	r := q.member.receiver
+	q.turn, q.pulling = q.turn+1, false
+	q.reserveLocked(0)
+	r.blocked = slices.DeleteFunc(r.blocked, func(other *queue) bool { return other == q })
+}
+
+func (q *queue) startPullLocked(parks bool) {
+	r := q.member.receiver
+	if !parks && q.member.pulls != nil {
+		q.reserveLocked(q.pageBytes)
+	}
+	q.askLocked(parks, false)
 	if parks {
 		q.timer.Reset(firstRecheck)
 	} else if r.client.proxied {
@@ -174,7 +198,7 @@ func (q *queue) pull() {
 	}
 }
 
-func (q *queue) ask(parks, recheck bool) {
+func (q *queue) askLocked(parks, recheck bool) {
 	r, s := q.member.receiver, q.member.pulls
 	if s == nil {
 		return
@@ -192,14 +216,14 @@ func (q *queue) ask(parks, recheck bool) {
 		if err == nil {
 			got, err = readPage(reply, p.from, room.records[:])
 		}
-		deliveries := got.decode(room, reply, q.topic == r.own.name)
+		deliveries := q.decode(&got, room, reply)
 		nothing := err != nil || got.next == p.from && !got.reset
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		// The broker tells of a reset once, to any pull, even one that has been overtaken.
 		if current := q.member.queues[q.queueID]; err == nil && got.reset {
 			if current != nil && r.sources[current.source] == current {
-				current.restart(got.next)
+				current.restartLocked(got.next)
 			}
 			return
 		}
@@ -207,15 +231,17 @@ func (q *queue) ask(parks, recheck bool) {
 			return
 		}
 		q.turn++
+		q.reserveLocked(0)
+		defer r.unblockLocked()
 		switch {
 		case err != nil:
-			q.failed(err)
+			q.failedLocked(err)
 		case s.replica && got.next < q.next: // it lags behind its master
-			q.rest(laterRecheck)
+			q.restLocked(laterRecheck)
 		case nothing && parks && time.Since(asked) < pullRest:
-			q.rest(pullRest)
+			q.restLocked(pullRest)
 		default:
-			q.take(&got, deliveries)
+			q.takeLocked(&got, deliveries)
 		}
 	})
 }
@@ -235,8 +261,8 @@ func (room *pageRoom) free() {
 }
 
 // decode returns the page's messages, and cuts the page short where they grow too
-// large. own says that they are from the group's own topic, and so may be copies.
-func (p *page) decode(room *pageRoom, reply *remoting.Command, own bool) []driver.Delivery {
+// large.
+func (q *queue) decode(p *page, room *pageRoom, reply *remoting.Command) []driver.Delivery {
 	deliveries, size := room.deliveries[:0], 0
 	p.sends = room.sends[:0]
 	for i := range p.records {
@@ -247,9 +273,7 @@ func (p *page) decode(room *pageRoom, reply *remoting.Command, own bool) []drive
 		}
 		record.Body = reply.Keep(record.Body)
 		deliveries, p.sends = append(deliveries, decode(record)), append(p.sends, sendOf(record))
-		if deliveries[i].Receipt.Tag = uint64(record.QueueOffset); own {
-			deliveries[i].Redeliveries = redeliveriesOf(record)
-		}
+		deliveries[i].Receipt.Tag, deliveries[i].Redeliveries = uint64(record.QueueOffset), q.copyCount(record)
 		size += len(deliveries[i].Body)
 	}
 	return deliveries
@@ -261,24 +285,24 @@ func (q *queue) wake() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
-	case q.stopped || !q.pulling:
+	case q.stopped || !q.pulling || slices.Contains(r.blocked, q):
 	case q.resting:
 		q.pulling = false
-		q.pull()
+		q.pullLocked()
 	default:
-		q.ask(false, true)
+		q.askLocked(false, true)
 		if q.rechecks++; q.rechecks == 1 || r.client.proxied {
 			q.timer.Reset(laterRecheck)
 		}
 	}
 }
 
-func (q *queue) rest(d time.Duration) {
+func (q *queue) restLocked(d time.Duration) {
 	q.resting = true
 	q.timer.Reset(d)
 }
 
-func (q *queue) failed(err error) {
+func (q *queue) failedLocked(err error) {
 	r := q.member.receiver
 	if r.client.saysDeleted(err) || remoting.Refused(err, remoting.NoSuchGroup) {
 		for _, t := range r.topics() {
@@ -286,15 +310,15 @@ func (q *queue) failed(err error) {
 		}
 		if !r.failed { // someone has deleted it, and the next Receive makes it again
 			r.failed = true
-			r.inbox.Fail(explain(err, "pulling "+r.crew.what))
+			r.inbox.Fail(explain(err, "pulling "+r.what))
 		}
 		return
 	}
 	q.failure = err
-	if q.failures++; backoff.WorthLogging(q.failures) {
+	if q.failures++; driverkit.WorthLogging(q.failures) {
 		r.client.cfg.Logger.Warn("mq: cannot pull a RocketMQ queue; trying again", q.attributes("error", err)...)
 	}
-	q.rest(backoff.Reconnect.After(q.failures))
+	q.restLocked(driverkit.ReconnectWait(q.failures))
 }
 
 func (q *queue) attributes(more ...any) []any {
@@ -302,20 +326,21 @@ func (q *queue) attributes(more ...any) []any {
 	return append([]any{"topic", q.topic, "group", m.receiver.name, "broker", m.broker.name, "queue", q.index}, more...)
 }
 
-// take accepts the answer to a pull.
-func (q *queue) take(got *page, deliveries []driver.Delivery) {
+// takeLocked accepts the answer to a pull.
+func (q *queue) takeLocked(got *page, deliveries []driver.Delivery) {
 	m, r := q.member, q.member.receiver
 	if got.next < q.next {
-		if q.lose(); m.private() {
+		if q.loseLocked(); m.private() {
 			r.client.cfg.Logger.Warn("mq: a RocketMQ queue has lost messages that it had", q.attributes("from", q.next, "to", got.next)...)
-			m.newQueue(q.queueID, resumption{checkpoint: checkpoint{floor: got.next}})
+			m.newQueueLocked(q.queueID, resumption{checkpoint: checkpoint{floor: got.next}})
 		} else {
 			m.former[q.queueID].overshot = true
 		}
-		signal(m.changed)
+		wait.Notify(m.changed)
 		return
 	}
-	q.last.intact = time.Now()
+	pulled := len(deliveries)
+	deliveries, q.last.intact = q.fitLocked(got, deliveries), time.Now()
 	if n := len(deliveries); n > 0 && got.records[n-1].QueueOffset >= q.last.after {
 		q.last.after, q.last.sum = got.records[n-1].QueueOffset+1, fingerprint(&got.records[n-1])
 	}
@@ -323,25 +348,28 @@ func (q *queue) take(got *page, deliveries []driver.Delivery) {
 		r.client.cfg.Logger.Error("mq: RocketMQ deleted messages before they were consumed; see its fileReservedTime",
 			q.attributes("from", q.next, "to", got.next)...)
 	}
-	if got.next == q.next {
+	if got.next != q.next {
+		q.touchLocked() // even what was filtered out or deleted moves the floor
+	} else if pulled == 0 {
 		got.end = got.next // park, whatever the broker says is there
-	} else {
-		q.touch() // even what was filtered out or deleted moves the floor
 	}
 	if q.doubted > 0 && q.doubtedEnd == 0 {
 		if q.doubtedEnd = got.end; got.end == 0 {
 			q.doubted = 0
 		}
 	}
-	q.add(q.enter(deliveries, got.sends))
-	q.advance(got.next)
+	q.addLocked(q.enterLocked(deliveries, got.sends))
+	q.advanceLocked(got.next)
 	q.end, q.pulling, q.failures = got.end, false, 0
-	r.lend()
-	q.pull()
+	if len(deliveries) < pulled { // a pull that parked would need no room
+		q.end = max(q.end, q.next+1)
+	}
+	r.deliverLocked()
+	q.pullLocked()
 }
 
-// enter puts deliveries in the ledger, and returns those that are yet to be finished.
-func (q *queue) enter(deliveries []driver.Delivery, sends []uint64) []driver.Delivery {
+// enterLocked starts to track deliveries, and returns those that are yet to be finished.
+func (q *queue) enterLocked(deliveries []driver.Delivery, sends []uint64) []driver.Delivery {
 	kept := 0
 	for i := range deliveries {
 		d, unanswered := &deliveries[i], 0
@@ -369,20 +397,20 @@ func (q *queue) enter(deliveries []driver.Delivery, sends []uint64) []driver.Del
 	return deliveries[:kept]
 }
 
-// add queues messages to be lent.
-func (q *queue) add(deliveries []driver.Delivery) {
+// addLocked queues messages for the window.
+func (q *queue) addLocked(deliveries []driver.Delivery) {
 	if len(deliveries) == 0 {
 		return
 	}
 	for i := range deliveries {
 		d := &deliveries[i]
 		d.Receipt.Source = q.source
-		q.waitingBytes += len(d.Body)
+		q.countLocked(d.Size())
 	}
 	if len(q.waiting) == 0 && !q.drain.paused {
 		q.member.receiver.ready = append(q.member.receiver.ready, q)
 	}
-	if cap(q.waiting)-len(q.waiting) < len(deliveries) { // lending has eaten into it from the front
+	if cap(q.waiting)-len(q.waiting) < len(deliveries) { // delivery has eaten into it from the front
 		q.room = slices.Grow(q.room[:0], len(q.waiting)+len(deliveries))
 		q.room = append(q.room, q.waiting...)
 		clear(q.room[len(q.room):cap(q.room)])
@@ -391,14 +419,17 @@ func (q *queue) add(deliveries []driver.Delivery) {
 	q.waiting = append(q.waiting, deliveries...)
 }
 
-// putBack queues a released message to be lent again, in its place.
-func (q *queue) putBack(record *remoting.Record, redeliveries int) {
+// putBackLocked queues a released message to be delivered again, in its place.
+func (q *queue) putBackLocked(record *remoting.Record, redeliveries int) {
 	if q.stopped {
 		return
 	}
 	d := decode(record)
 	d.Receipt.Tag, d.Redeliveries = uint64(record.QueueOffset), redeliveries
+	if e := q.find(record.QueueOffset); e != nil && e.progress == released && !q.member.private() {
+		e.deliveries = int32(max(redeliveries-q.copyCount(record), 0)) // or the next copy would not count this delivery
+	}
 	q.mark(record.QueueOffset, waiting)
-	q.add([]driver.Delivery{d})
+	q.addLocked([]driver.Delivery{d})
 	slices.SortFunc(q.waiting, func(a, b driver.Delivery) int { return cmp.Compare(a.Receipt.Tag, b.Receipt.Tag) })
 }

@@ -17,7 +17,7 @@ import (
 func TestRetryAndDelay(t *testing.T) {
 	t.Parallel()
 	c, topic := open(t, testbroker.URL(t, testbroker.Rocket)), unique("dotted.topic")
-	retriesAndBuries(t, c, topic, "dotted.group")
+	retriesAndDeadLetters(t, c, topic, "dotted.group")
 	delaysAreKept(t, c, topic, subscribe(t, c, topic, "dotted.group", nil), time.Millisecond, 1200*time.Millisecond)
 }
 
@@ -40,8 +40,11 @@ func TestReleasedMessagesPassARunningHandler(t *testing.T) {
 	url, topic := testbroker.URL(t, testbroker.Rocket)+"?queues=1", unique("release")
 	first, second := open(t, url), open(t, url)
 	answer, finish := gate(t, "m0")
-	slow := subscribe(t, first, topic, "g", answer, mq.WithConcurrency(1), mq.WithMaxInFlight(10))
+	slow := subscribe(t, first, topic, "g", answer, mq.WithKeyConcurrency(1))
 	msgs := numbered("m", 10)
+	for i := range msgs {
+		msgs[i].Key = "k" // so that they wait in the member
+	}
 	publish(t, first, topic, msgs...)
 	slow.await(t, "m0")
 	slow.Pause()
@@ -200,7 +203,7 @@ func TestRewindDeliversTheRestAgain(t *testing.T) {
 	t.Parallel()
 	url := testbroker.URL(t, testbroker.Rocket)
 	intake, in := driver.Intake{Address: driver.Address{Topic: unique("rewind"), Group: "g"}, Mode: driver.Ordered, Window: 10}, &withdrawing{}
-	publish(t, open(t, url), intake.Topic, numbered("m", 2)...)
+	publish(t, open(t, url+"?queues=1"), intake.Topic, numbered("m", 2)...)
 	r, err := openDriver(t, testConfig(t, url)).Receive(t.Context(), intake, in)
 	must(t, err)
 	first := in.await(t, 2)[0].Receipt

@@ -10,35 +10,44 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 )
 
-// receiver lends out the messages of the queues that its members have taken.
+// receiver delivers the messages of the queues that its members have taken.
 type receiver struct {
 	*group
-	crew  crew
-	inbox driver.Inbox
-	mode  driver.Mode
-	tags  string // as the broker filters by them
-	id    int64
-	began time.Time
+	workers driverkit.Workers[*broker]
+	what    string // for the log
+	inbox   driver.Inbox
+	mode    driver.Mode
+	tags    string // as the broker filters by them
+	id      int64
+	began   time.Time
 	// silentResets says that a broker may not tell a pull that its offset was reset.
 	silentResets bool
 	// joined counts the members that are connected.
 	joined atomic.Int32
-	ends   ends
 
 	// mu guards what follows, every queue, and the use of inbox.
-	mu              sync.Mutex
-	window          int
-	lent            int
-	answers         int64     // how many deliveries have been acknowledged or released
-	idleSince       time.Time // when a shared receiver's window closed
-	lastSource      driver.Source
-	sources         map[driver.Source]*queue
-	ready           []*queue // those with messages waiting, in the order of their turns
-	batch           []driver.Delivery
-	attending       map[*member]bool
-	troubles        map[string]error // by broker
+	mu         sync.Mutex
+	window     int
+	inFlight   int
+	answers    int64     // how many deliveries have been acknowledged or released
+	idleSince  time.Time // when a shared receiver's window closed
+	lastSource driver.Source
+	sources    map[driver.Source]*queue
+	ready      []*queue // those with messages waiting, in the order of their turns
+	batch      []driver.Delivery
+	// waitingBytes are pulled and not yet in the window, and reservedBytes are expected of
+	// the pulls under way. The blocked queues wait in turn until there is room for more.
+	waitingBytes, reservedBytes int
+	blocked                     []*queue
+	// ends has where each queue ended when it was first asked about. That is later than
+	// Receive, by when the broker has indexed what it had confirmed.
+	ends            map[servedQueue]int64
+	attending       map[*broker]*member
+	troubles        map[*broker]error
 	absent          []string
 	failed, closing bool
 }
@@ -46,7 +55,7 @@ type receiver struct {
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
 	r := &receiver{
 		inbox: inbox, mode: intake.Mode, tags: tagFilter(intake.Tags), id: newID(), window: intake.Window,
-		sources: map[driver.Source]*queue{}, attending: map[*member]bool{}, troubles: map[string]error{},
+		sources: map[driver.Source]*queue{}, attending: map[*broker]*member{}, ends: map[servedQueue]int64{}, troubles: map[*broker]error{},
 		silentResets: strings.HasPrefix(c.capabilities.Version, "4."),
 	}
 	var err error
@@ -55,16 +64,16 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	}
 	r.began = time.Now()
 	known := r.topic.route.Load()
-	r.crew = crew{
-		client: c, what: fmt.Sprintf("group %q on topic %q", r.name, r.topic.name), brokers: r.brokers,
-		newPost: func(b *broker) post { return newMember(r, b, known) },
-		outage:  func(b *broker, cause error) { r.report(b.name, cause) },
+	r.what = fmt.Sprintf("group %q on topic %q", r.name, r.topic.name)
+	r.workers.New = func(b *broker) (driverkit.Worker, string) {
+		return newMember(r, b, known), "broker " + b.name + " for " + r.what
 	}
-	if err := r.crew.start(ctx); err != nil {
-		return nil, err
+	r.workers.Outage = r.report
+	if err := c.keepOn(ctx, &r.workers, r.brokers); err != nil {
+		return nil, explain(err, "joining "+r.what)
 	}
 	if intake.DeadLetters != (driver.Address{}) && !intake.Guest {
-		r.crew.spawn(renewer{c.groupAt(intake.DeadLetters), r}.run)
+		r.workers.Go(renewer{c.groupAt(intake.DeadLetters), r}.run)
 	}
 	return r, nil
 }
@@ -95,7 +104,7 @@ func (r *receiver) brokers(ctx context.Context) []*broker {
 			}
 		}
 	}
-	r.reportAbsent(absent)
+	r.reportRoute(brokers, absent)
 	return brokers
 }
 
@@ -106,7 +115,7 @@ func (r *receiver) Connected() bool { return r.joined.Load() > 0 }
 func (r *receiver) Ack(receipts []driver.Receipt) {
 	r.settle(receipts, func(q *queue, offset int64) {
 		if q.finish(offset); offset < q.suspectEnd { // or the next crash would count against it
-			q.hurry()
+			q.hurryLocked()
 		}
 	})
 }
@@ -132,17 +141,17 @@ func (r *receiver) settle(receipts []driver.Receipt, mark func(q *queue, offset 
 			if q = r.sources[receipt.Source]; q == nil {
 				continue
 			}
-			q.touch()
+			q.touchLocked()
 		}
-		if offset := int64(receipt.Tag); q.isLent(offset) {
+		if offset := int64(receipt.Tag); q.isDelivered(offset) {
 			mark(q, offset)
 			if !q.stopped { // otherwise it has left the window already
-				q.lent--
-				r.lent--
+				q.inFlight--
+				r.inFlight--
 			}
 		}
 	}
-	r.lend()
+	r.deliverLocked()
 }
 
 func (r *receiver) SetWindow(n int) {
@@ -150,19 +159,19 @@ func (r *receiver) SetWindow(n int) {
 	defer r.mu.Unlock()
 	toggled := (n == 0) != (r.window == 0)
 	r.window = n
-	r.lend()
+	r.deliverLocked()
 	if !toggled {
 		return
 	}
 	for _, q := range r.sources {
-		q.pull()
+		q.pullLocked()
 	}
 	if r.mode == driver.Shared {
 		if r.idleSince = (time.Time{}); n == 0 {
 			r.idleSince = time.Now()
 		}
-		for m := range r.attending {
-			signal(m.changed)
+		for _, m := range r.attending {
+			wait.Notify(m.changed)
 		}
 	}
 }
@@ -172,7 +181,7 @@ func (r *receiver) Rewind(source driver.Source) {
 	defer r.mu.Unlock()
 	if q := r.sources[source]; q != nil {
 		q.rewinding = true
-		signal(q.member.dirty)
+		wait.Notify(q.member.dirty)
 	}
 }
 
@@ -180,42 +189,43 @@ func (r *receiver) Close(ctx context.Context) error {
 	r.mu.Lock()
 	r.window, r.closing = 0, true
 	r.mu.Unlock()
-	err := r.crew.close(ctx)
+	err := r.workers.Close(ctx)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, q := range r.sources { // a private receiver's, on a broker that is away
-		q.forget(false)
+		q.forgetLocked(false)
 	}
-	return err
+	return explain(err, "leaving "+r.what)
 }
 
-// lend fills the window from the waiting messages, each queue in its turn.
-func (r *receiver) lend() {
-	for r.lent < r.window && len(r.ready) > 0 {
+// deliverLocked fills the window from the waiting messages, each queue in its turn.
+func (r *receiver) deliverLocked() {
+	for r.inFlight < r.window && len(r.ready) > 0 {
 		q := r.ready[0]
-		n := min(len(q.waiting), max((r.window-r.lent)/len(r.ready), 1))
+		n := min(len(q.waiting), max((r.window-r.inFlight)/len(r.ready), 1))
 		for i := range q.waiting[:n] {
-			q.mark(int64(q.waiting[i].Receipt.Tag), lent)
-			q.waitingBytes -= len(q.waiting[i].Body)
+			q.mark(int64(q.waiting[i].Receipt.Tag), delivered)
+			q.countLocked(-q.waiting[i].Size())
 		}
 		if q.wary || len(q.staged) > 0 || int64(q.waiting[0].Receipt.Tag) < q.suspectEnd {
 			q.staged = append(q.staged, q.waiting[:n]...)
-			q.hurry()
+			q.hurryLocked()
 		} else {
 			r.batch = append(r.batch, q.waiting[:n]...)
 		}
-		if q.lentEnd = max(q.lentEnd, int64(q.waiting[n-1].Receipt.Tag)+1); !q.changed {
-			q.touch()
+		if q.deliveredEnd = max(q.deliveredEnd, int64(q.waiting[n-1].Receipt.Tag)+1); !q.changed {
+			q.touchLocked()
 		}
 		clear(q.waiting[:n])
 		q.waiting = q.waiting[n:]
-		q.lent += n
-		r.lent += n
+		q.inFlight += n
+		r.inFlight += n
 		if r.ready = slices.Delete(r.ready, 0, 1); len(q.waiting) > 0 {
 			r.ready = append(r.ready, q)
 		}
-		q.pull()
+		q.pullLocked()
 	}
+	r.unblockLocked()
 	if len(r.batch) > 0 {
 		r.inbox.Deliver(r.batch)
 		clear(r.batch)
@@ -223,10 +233,10 @@ func (r *receiver) lend() {
 	}
 }
 
-// signal wakes whoever waits on a channel of capacity 1.
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
+// queueAtLocked returns nil unless the receiver has taken that queue.
+func (r *receiver) queueAtLocked(b *broker, id queueID) *queue {
+	if m := r.attending[b]; m != nil {
+		return m.queues[id]
 	}
+	return nil
 }

@@ -2,11 +2,9 @@ package rocket
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
-	"github.com/mq/mq/internal/redial"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -49,21 +47,8 @@ func (c *conn) recall(ctx context.Context, r record) (found holding, err error) 
 	if c.proxied {
 		return found, nil
 	}
-	req := &remoting.Request{Code: remoting.GetValue, Fields: r.fields()}
-	replies, failures := gather(ctx, c.nameServers, nameServerGrace, func(ctx context.Context, link *redial.Link[*remoting.Conn]) (*remoting.Command, error) {
-		server, err := link.Get(ctx)
-		if err != nil {
-			return nil, err
-		}
-		reply, err := server.Call(ctx, req)
-		if remoting.Refused(err, remoting.NotFound) || keepsNoRecords(err) {
-			err = nil
-		}
-		return reply, err
-	})
-	if len(replies) == 0 {
-		return found, explain(failures, fmt.Sprintf("asking the name servers for %s %q", r.namespace, r.key))
-	}
+	replies, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.GetValue, Fields: r.fields()},
+		remoting.NotFound, remoting.NotSupported, remoting.NoPermission)
 	for _, reply := range replies {
 		if value := reply.Text("value"); value != "" {
 			found.values = append(found.values, value)
@@ -73,7 +58,7 @@ func (c *conn) recall(ctx context.Context, r record) (found holding, err error) 
 	}
 	slices.Sort(found.values)
 	found.values = slices.Compact(found.values)
-	return found, nil
+	return found, explain(err, fmt.Sprintf("asking the name servers for %s %q", r.namespace, r.key))
 }
 
 // remember writes a record to every name server that is up.
@@ -87,6 +72,5 @@ func (c *conn) remember(ctx context.Context, r record, value string) error {
 
 // keepsNoRecords reports whether a server, as a hosted one may, refuses the use of its store.
 func keepsNoRecords(err error) bool {
-	refusal, refused := errors.AsType[*remoting.Refusal](err)
-	return refused && (refusal.Status == remoting.NotSupported || refusal.Status == remoting.NoPermission)
+	return remoting.Refused(err, remoting.NotSupported) || remoting.Refused(err, remoting.NoPermission)
 }

@@ -8,7 +8,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -30,11 +31,11 @@ type renewer struct {
 
 // run works until the receiver closes. It finishes the page that it is moving, since
 // half of that would leave duplicates.
-func (n renewer) run() {
-	ctx, hiring := n.of.crew.life, n.of.crew.hiring
-	for wait, failures := time.Second, 0; backoff.Sleep(hiring, wait) == nil; {
+func (n renewer) run(wanted context.Context) {
+	ctx := n.of.workers.Alive()
+	for wait, failures := time.Second, 0; driverkit.Sleep(wanted, wait) == nil; {
 		wait = renewalCheck
-		route, err := n.topic.find(hiring)
+		route, err := n.topic.find(wanted)
 		if route != nil {
 			for _, share := range route.shares {
 				age, failure := n.sweep(ctx, share)
@@ -43,9 +44,9 @@ func (n renewer) run() {
 				}
 			}
 		}
-		if err == nil || hiring.Err() != nil {
+		if err == nil || wanted.Err() != nil {
 			failures = 0
-		} else if failures++; backoff.WorthLogging(failures) {
+		} else if failures++; driverkit.WorthLogging(failures) {
 			n.client.cfg.Logger.Warn("mq: cannot renew dead letters; trying again", "topic", n.topic.name, "error", err)
 		}
 	}
@@ -53,7 +54,7 @@ func (n renewer) run() {
 
 // sweep renews what is due on one broker, and returns the age at which that is.
 func (n renewer) sweep(ctx context.Context, share share) (age time.Duration, err error) {
-	looking := n.of.crew.hiring
+	looking := n.of.workers.Wanted()
 	s, err := share.broker.session(looking)
 	if err != nil {
 		return 0, err
@@ -141,14 +142,14 @@ func (n renewer) renew(ctx context.Context, b *broker, q queueID, before time.Ti
 	hold := func() (bool, error) {
 		for began := time.Now(); ; {
 			wanted, err := n.wanted(ctx, s, self)
-			if err != nil || wanted && !reading || n.of.crew.hiring.Err() != nil {
+			if err != nil || wanted && !reading || n.of.workers.Wanted().Err() != nil {
 				return false, err
 			}
 			held, err := s.lock(ctx, n.members, self.session, q)
 			if err != nil || held[q] || !reading || time.Since(began) > renewalCheck {
 				return held[q], err
 			}
-			_ = backoff.Sleep(n.of.crew.hiring, 4*tick) // for the reader's handlers to end
+			_ = driverkit.Sleep(n.of.workers.Wanted(), 4*tick) // for the reader's handlers to end
 		}
 	}
 	if held, err := hold(); !held {
@@ -180,12 +181,7 @@ func (n renewer) wanted(ctx context.Context, s *session, self identity) (bool, e
 
 // take signs for a locked queue, and finds what is unread in it and where it ends.
 func (n renewer) take(ctx context.Context, s *session, q queueID, session int64) (j *journal, c checkpoint, end int64, err error) {
-	if j, err = openJournal(ctx, s, q, n.name); err == nil {
-		err = j.sign(ctx, s, session)
-	}
-	if err == nil {
-		c, _, err = j.load(ctx, s)
-	}
+	j, c, _, err = takeJournal(ctx, s, q, n.name, session)
 	var sound bool
 	if err == nil {
 		sound, err = s.stillHas(ctx, q, n.members, c.last)
@@ -208,22 +204,20 @@ func (n renewer) take(ctx context.Context, s *session, q queueID, session int64)
 func (r *receiver) vacate(b *broker, id queueID) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for m := range r.attending {
-		if m.broker == b && m.queues[id] != nil {
-			m.vacated = id
-			signal(m.changed)
-			return true
-		}
+	q := r.queueAtLocked(b, id)
+	if q != nil {
+		q.member.vacated = id
+		wait.Notify(q.member.changed)
 	}
-	return false
+	return q != nil
 }
 
 func (r *receiver) reoccupy() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for m := range r.attending {
+	for _, m := range r.attending {
 		m.vacated = queueID{}
-		signal(m.changed)
+		wait.Notify(m.changed)
 	}
 }
 
@@ -298,7 +292,7 @@ func (n renewer) append(ctx context.Context, s *session, q queueID, end int64, c
 			return nil
 		}
 		if err == nil {
-			err = backoff.Sleep(ctx, backoff.Policy{First: time.Millisecond, Max: tick}.After(try))
+			err = driverkit.Sleep(ctx, driverkit.Backoff{First: time.Millisecond, Max: tick}.After(try))
 		}
 		if err != nil {
 			return fmt.Errorf("waiting for the copies to show: %w", err)

@@ -255,8 +255,8 @@ func (s *session) heartbeat(ctx context.Context, as role, group, clientID string
 	return err
 }
 
-func (s *session) unregister(ctx context.Context, as role, group, clientID string) error {
-	_, err := s.ask(ctx, remoting.Unregister, remoting.Text("clientID", clientID), remoting.Text(string(as), group))
+func (s *session) unregister(ctx context.Context, group, clientID string) error {
+	_, err := s.ask(ctx, remoting.Unregister, remoting.Text("clientID", clientID), remoting.Text(string(consumer), group))
 	return err
 }
 

@@ -6,59 +6,40 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/wait"
 )
 
-// searchPatience is how long a batch waits for a topic to be found or made.
-const searchPatience = 3 * time.Second
+// searchWait is how long a batch waits for a topic to be found or made.
+const searchWait = 3 * time.Second
 
-// search is a resolve that goes on in the background.
+// search is a resolve that goes on in the background, for every batch that needs it.
 type search struct {
-	// impatient ends when Publish stops waiting for it, and done with the search.
-	impatient context.Context
-	done      chan struct{}
-	err       error
+	done chan struct{}
+	err  error
 }
 
-// awaitSearch resolves an address, but fails if that takes long, since every
-// other topic's messages wait meanwhile. A resend finds the outcome.
+// awaitSearch resolves an address. If that takes long it fails, so that a publisher
+// whose time is up knows that nothing was stored.
 func (t *topic) awaitSearch(ctx context.Context, to driver.Address) error {
 	c := t.client
 	c.mu.Lock()
-	s, begins := t.search, t.search == nil
-	var stop context.CancelFunc
-	if begins {
+	s := t.search
+	if s == nil || wait.Closed(s.done) {
 		s = &search{done: make(chan struct{})}
-		s.impatient, stop = context.WithTimeout(c.life, searchPatience)
 		t.search = s
+		c.tasks.Go(func() {
+			defer close(s.done)
+			_, s.err = c.resolve(c.tasks.Context(), to)
+		})
 	}
 	c.mu.Unlock()
-	if begins && !c.spawn(func() {
-		defer stop()
-		defer close(s.done)
-		if _, s.err = c.resolve(c.life, to); s.err == nil {
-			t.endSearch(s)
-		}
-	}) {
-		stop()
-		return errClosed
-	}
 	select {
-	case <-s.impatient.Done():
+	case <-s.done:
+		return s.err
+	case <-time.After(searchWait):
 	case <-ctx.Done():
 	}
-	if !isClosed(s.done) {
-		return fmt.Errorf("%w: still looking for topic %q", driver.ErrUnavailable, t.name)
-	}
-	t.endSearch(s)
-	return s.err
-}
-
-func (t *topic) endSearch(s *search) {
-	t.client.mu.Lock()
-	defer t.client.mu.Unlock()
-	if t.search == s {
-		t.search = nil
-	}
+	return fmt.Errorf("%w: still looking for topic %q", driver.ErrUnavailable, t.name)
 }
 
 // resolve creates whatever is missing of an address.
@@ -66,7 +47,7 @@ func (c *conn) resolve(ctx context.Context, to driver.Address) (*destination, er
 	t := c.topicFor(to)
 	r := t.current(routeLife)
 	var err error
-	if r == nil && storedIn(to) != to.Topic {
+	if r == nil && c.storedIn(to) != to.Topic {
 		// A group's own topic says that its start has been settled, so that comes first.
 		if r, err = t.lookUp(ctx); r == nil && err == nil {
 			err = c.Declare(ctx, to)

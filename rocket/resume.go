@@ -60,14 +60,7 @@ func (was *recollection) outranks(j *journal, offset int64) bool {
 // resume signs for a queue that has been locked, and finds where to serve it from.
 func (m *member) resume(ctx context.Context, id queueID) (from resumption, err error) {
 	r, s := m.receiver, m.control
-	j, err := openJournal(ctx, s, id, r.name)
-	if err == nil {
-		err = j.sign(ctx, s, m.self.session)
-	}
-	if err != nil {
-		return from, err
-	}
-	saved, reset, err := j.load(ctx, s)
+	j, saved, reset, err := takeJournal(ctx, s, id, r.name, m.self.session)
 	if err != nil {
 		return from, err
 	}

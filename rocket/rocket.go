@@ -15,15 +15,17 @@
 package rocket
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/redial"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -71,13 +73,11 @@ type conn struct {
 	namespace    namespace
 	cluster      string
 	queues       int
-	nameServers  []*redial.Link[*remoting.Conn]
+	nameServers  []*driverkit.Link[*remoting.Conn]
 	proxied      bool
 	capabilities driver.Capabilities
 
-	life  context.Context
-	end   context.CancelFunc
-	tasks sync.WaitGroup
+	tasks *driverkit.Tasks
 
 	mu        sync.RWMutex
 	brokers   map[string]*broker
@@ -111,10 +111,10 @@ func newConn(cfg driver.Config) (*conn, error) {
 	if c.queues, err = cfg.Params.Int("queues", defaultQueues, 1, maxQueues); err != nil {
 		return nil, err
 	}
-	c.life, c.end = context.WithCancel(context.Background())
+	c.tasks = driverkit.NewTasks(context.Background())
 	for _, host := range hosts {
 		addr := driver.WithPort(host, nameServerPort)
-		c.nameServers = append(c.nameServers, redial.New(func(ctx context.Context) (*remoting.Conn, error) {
+		c.nameServers = append(c.nameServers, driverkit.NewLink(func(ctx context.Context) (*remoting.Conn, error) {
 			return remoting.Dial(ctx, &c.cfg, addr, remoting.Options{Credentials: c.credentials, Timeout: cfg.WriteTimeout})
 		}))
 	}
@@ -134,7 +134,7 @@ func (c *conn) greet(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	sessions, failures := gather(ctx, brokers, brokerGrace, func(ctx context.Context, b *broker) (*session, error) {
+	sessions, failures := driverkit.AskAll(ctx, brokers, brokerGrace, func(ctx context.Context, b *broker) (*session, error) {
 		return b.session(ctx)
 	})
 	if len(sessions) == 0 || errors.Is(failures, driver.ErrUnsupported) || errors.Is(failures, driver.ErrDenied) {
@@ -160,23 +160,25 @@ func (c *conn) Ping(ctx context.Context) error {
 	if c.proxied {
 		return c.pingThroughProxy(ctx)
 	}
-	answers, failures := gather(ctx, c.knownBrokers(), 0, func(ctx context.Context, b *broker) (*remoting.Command, error) {
+	return explain(c.askAnyBroker(ctx, hello.Code, hello.Fields...), "ping")
+}
+
+func (c *conn) askAnyBroker(ctx context.Context, code remoting.Code, fields ...remoting.Field) error {
+	answers, failures := driverkit.AskAll(ctx, c.knownBrokers(), 0, func(ctx context.Context, b *broker) (*remoting.Command, error) {
 		s, err := b.session(ctx)
 		if err != nil {
 			return nil, err
 		}
-		return s.Call(ctx, hello)
+		return s.ask(ctx, code, slices.Clip(fields)...)
 	})
 	if len(answers) > 0 {
 		return nil
 	}
-	return explain(failures, "ping")
+	return cmp.Or(failures, errNoBroker)
 }
 
 func (c *conn) Close() error {
-	c.mu.Lock()
-	c.end()
-	c.mu.Unlock()
+	c.tasks.Stop()
 	var failures error
 	for _, link := range c.nameServers {
 		failures = errors.Join(failures, link.Close())
@@ -184,61 +186,19 @@ func (c *conn) Close() error {
 	for _, b := range c.knownBrokers() {
 		failures = errors.Join(failures, b.link.Close())
 	}
-	c.tasks.Wait()
+	c.tasks.Close()
 	return failures
 }
 
-// spawn runs f on a goroutine that Close waits for, unless Close has begun.
-func (c *conn) spawn(f func()) bool {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	if c.life.Err() != nil {
-		return false
-	}
-	c.tasks.Go(f)
-	return true
-}
-
-// gather asks every item at once. Once one has answered, the rest have grace to
-// do so. It returns the answers in the order of the items, and the failures.
-func gather[T, A any](ctx context.Context, items []T, grace time.Duration, ask func(context.Context, T) (A, error)) ([]A, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	impatience := time.AfterFunc(time.Hour, cancel)
-	defer impatience.Stop()
-	answered := sync.OnceFunc(func() { impatience.Reset(grace) })
-
-	all, failures := make([]A, len(items)), make([]error, len(items))
-	var asking sync.WaitGroup
-	for i, item := range items {
-		asking.Go(func() {
-			if all[i], failures[i] = ask(ctx, item); failures[i] == nil {
-				answered()
-			}
-		})
-	}
-	asking.Wait()
-	answers := all[:0]
-	for i, answer := range all {
-		if failures[i] == nil {
-			answers = append(answers, answer)
+// keepOn starts a worker on each of the brokers, and follows that list as it changes.
+// Each worker has a socket of its own, because a broker knows a group's members by theirs.
+func (c *conn) keepOn(ctx context.Context, w *driverkit.Workers[*broker], brokers func(context.Context) []*broker) error {
+	w.Config, w.Tasks, w.Grace = &c.cfg, c.tasks, brokerGrace
+	w.Watch = func(ctx context.Context) []*broker {
+		if driverkit.Sleep(ctx, brokersPeriod) != nil {
+			return nil
 		}
+		return brokers(ctx)
 	}
-	return answers, errors.Join(failures...)
-}
-
-// each runs do for every item at once, so that their requests share a round trip.
-func each[T any](items []T, do func(i int, item T) error) error {
-	failures := make([]error, len(items))
-	var running sync.WaitGroup
-	for i, item := range items {
-		running.Go(func() { failures[i] = do(i, item) })
-	}
-	running.Wait()
-	for _, err := range failures {
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+	return w.Start(ctx, brokers(ctx))
 }

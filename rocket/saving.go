@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 	"time"
+
+	"github.com/mq/mq/internal/wait"
 )
 
 const (
@@ -32,10 +34,10 @@ type saving struct {
 	changed, urgent              bool
 	savedAt, detailAt, watchedAt time.Time
 
-	// lentEnd is one past the highest offset lent, and sample what it was at sampledAt.
-	lentEnd, sample int64
-	sampledAt       time.Time
-	lagging         bool
+	// deliveredEnd is one past the highest offset delivered, and sample what it was at sampledAt.
+	deliveredEnd, sample int64
+	sampledAt            time.Time
+	lagging              bool
 
 	// A session that lost this queue may have a write in transit until strayUntil,
 	// of an offset above strayFrom.
@@ -43,21 +45,21 @@ type saving struct {
 	strayUntil time.Time
 }
 
-// touch notes progress that is to be saved.
-func (q *queue) touch() {
+// touchLocked notes progress that is to be saved.
+func (q *queue) touchLocked() {
 	q.changed = true
-	signal(q.member.dirty)
+	wait.Notify(q.member.dirty)
 }
 
-// hurry has the queue's progress saved at once.
-func (q *queue) hurry() {
+// hurryLocked has the queue's progress saved at once.
+func (q *queue) hurryLocked() {
 	q.changed, q.urgent = true, true
-	signal(q.member.urgent)
+	wait.Notify(q.member.urgent)
 }
 
-// checkpoint describes the queue. held counts the deliveries that are out as unanswered.
-func (q *queue) checkpoint(held bool) checkpoint {
-	c := checkpoint{floor: q.floor(), held: held, last: q.last}
+// checkpointLocked describes the queue. held counts the deliveries that are out as unanswered.
+func (q *queue) checkpointLocked(held bool) checkpoint {
+	c := checkpoint{floor: q.floorLocked(), held: held, last: q.last}
 	at := c.floor
 	for _, e := range q.entries {
 		if e.progress == finished {
@@ -65,7 +67,7 @@ func (q *queue) checkpoint(held bool) checkpoint {
 		}
 		c.add(span{from: at, to: e.offset})
 		deliveries := int(e.deliveries)
-		if held && e.progress == lent {
+		if held && e.progress == delivered {
 			deliveries++
 		}
 		if at = e.offset + 1; deliveries > 0 {
@@ -79,11 +81,11 @@ func (q *queue) checkpoint(held bool) checkpoint {
 	return c
 }
 
-// nextSave returns the write that is due, if any, and whether another soon will be.
-func (q *queue) nextSave(now time.Time) (write func(context.Context) error, soon bool) {
-	floor := q.floor()
+// nextSaveLocked returns the write that is due, if any, and whether another soon will be.
+func (q *queue) nextSaveLocked(now time.Time) (write func(context.Context) error, soon bool) {
+	floor := q.floorLocked()
 	if now.Sub(q.sampledAt) >= lagPeriod {
-		q.lagging, q.sample, q.sampledAt = floor < q.sample, q.lentEnd, now
+		q.lagging, q.sample, q.sampledAt = floor < q.sample, q.deliveredEnd, now
 	}
 	q.wary = q.wary && now.Before(q.waryUntil)
 	detail := q.lagging || q.urgent || len(q.inherited) > 0 || floor < q.suspectEnd
@@ -91,7 +93,7 @@ func (q *queue) nextSave(now time.Time) (write func(context.Context) error, soon
 	case q.urgent, q.changed && !plain && !now.Before(q.detailAt), q.changed && now.Sub(q.savedAt) >= plainPeriod:
 		c := checkpoint{floor: floor, held: true, last: q.last}
 		if detail {
-			c = q.checkpoint(true)
+			c = q.checkpointLocked(true)
 		}
 		staged := len(q.staged)
 		q.changed, q.urgent = !detail && len(q.entries) > 0, false
@@ -104,7 +106,7 @@ func (q *queue) nextSave(now time.Time) (write func(context.Context) error, soon
 			return err
 		}
 	}
-	return write, q.changed && (q.detailed || detail || floor < q.lentEnd)
+	return write, q.changed && (q.detailed || detail || floor < q.deliveredEnd)
 }
 
 // save writes a checkpoint, and then delivers the staged messages that it counts.
@@ -139,7 +141,7 @@ func (q *queue) saveLast(ctx context.Context) (stands bool, err error) {
 	m, r := q.member, q.member.receiver
 	offset, reset, err := q.findReset(ctx)
 	r.mu.Lock()
-	c, stored, served := q.checkpoint(false), q.stored, m.queues[q.queueID] == q
+	c, stored, served := q.checkpointLocked(false), q.stored, m.queues[q.queueID] == q
 	r.mu.Unlock()
 	if err != nil || !served {
 		return false, err
@@ -182,7 +184,7 @@ func (q *queue) heedReset(ctx context.Context) (reset bool, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if reset && r.sources[q.source] == q {
-		q.restart(offset)
+		q.restartLocked(offset)
 	}
 	return reset, err
 }
@@ -196,21 +198,21 @@ func (q *queue) findReset(ctx context.Context) (offset int64, reset bool, err er
 	if !found || q.stored == unsure || q.onReplica || offset == q.stored {
 		return 0, false, err
 	}
-	if q.watchedAt.Before(q.strayUntil) && q.strayFrom < offset && offset <= q.floor() {
+	if q.watchedAt.Before(q.strayUntil) && q.strayFrom < offset && offset <= q.floorLocked() {
 		q.stored, q.changed = offset, true
 		return 0, false, nil
 	}
 	return offset, true, nil
 }
 
-// restart serves the queue from where an operator has put its offset.
-func (q *queue) restart(offset int64) {
+// restartLocked serves the queue from where an operator has put its offset.
+func (q *queue) restartLocked(offset int64) {
 	m := q.member
 	m.receiver.client.cfg.Logger.Warn("mq: a RocketMQ queue's offset was reset", q.attributes("from", q.next, "to", offset)...)
-	q.lose()
+	q.loseLocked()
 	delete(m.former, q.queueID)
-	fresh := m.newQueue(q.queueID, resumption{checkpoint: checkpoint{floor: offset}, journal: q.journal})
+	fresh := m.newQueueLocked(q.queueID, resumption{checkpoint: checkpoint{floor: offset}, journal: q.journal})
 	fresh.stored = unsure
-	fresh.hurry()
-	signal(m.changed)
+	fresh.hurryLocked()
+	wait.Notify(m.changed)
 }

@@ -96,7 +96,7 @@ func (l lockedDown) works(t *testing.T) {
 
 	c := l.open(t, user)
 	live := subscribe(t, c, topic, "live", nil, mq.WithBroadcast())
-	retriesAndBuries(t, c, topic, "g")
+	retriesAndDeadLetters(t, c, topic, "g")
 	live.await(t, "bad")
 	got := subscribe(t, c, topic, "g", nil)
 	delaysAreKept(t, c, topic, got, 300*time.Millisecond)

@@ -4,49 +4,69 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
 // result is how a broker answered for a parcel.
 type result struct {
 	*parcel
-	session *session
-	err     error
+	err error
 }
 
-func (c *conn) send(ctx context.Context, parcels []parcel) {
+// sendApart completes each broker's messages as soon as that broker has answered.
+func sendApart(ctx context.Context, parcels []parcel) {
+	byBroker := map[*broker][]parcel{}
+	for _, p := range parcels {
+		byBroker[p.target.broker] = append(byBroker[p.target.broker], p)
+	}
+	var sending sync.WaitGroup
+	for _, parcels := range byBroker {
+		sending.Go(func() {
+			var messages []*driver.Outgoing
+			for _, p := range parcels {
+				messages = append(messages, p.messages...)
+				for _, later := range p.behind {
+					messages = append(messages, later.messages...)
+				}
+			}
+			send(ctx, parcels)
+			complete(messages)
+		})
+	}
+	sending.Wait()
+}
+
+func complete(messages []*driver.Outgoing) {
+	for _, m := range messages {
+		m.Complete()
+	}
+}
+
+// send gives the messages of one broker's parcels their outcomes.
+func send(ctx context.Context, parcels []parcel) {
 	for len(parcels) > 0 {
-		parcels = c.sendRound(ctx, parcels)
+		parcels = sendRound(ctx, parcels)
 	}
 }
 
 // sendRound puts every parcel on the wire, waits for the replies, and returns
 // the parcels that can go next.
-func (c *conn) sendRound(ctx context.Context, parcels []parcel) (next []parcel) {
+func sendRound(ctx context.Context, parcels []parcel) (next []parcel) {
 	results, waiting := make(chan result, len(parcels)), 0
+	s, unreachable := parcels[0].target.broker.master(ctx)
 	room := scratches.Get().(*scratch)
-	// Each broker's session is fetched once, so that a batch waits for one dial at most.
-	type link struct {
-		session *session
-		err     error
-	}
-	links := map[*broker]link{}
 	for i := range parcels {
-		p := &parcels[i]
-		l, fetched := links[p.target.broker]
-		if !fetched {
-			l.session, l.err = p.target.broker.master(ctx)
-			links[p.target.broker] = l
-		}
-		err := l.err
+		err := unreachable
 		if err == nil {
-			err = p.post(ctx, l.session, room, results)
+			err = parcels[i].start(ctx, s, room, results)
 		}
 		if err != nil {
-			next = p.settle(err, next)
+			next = parcels[i].settle(err, next)
 		} else {
 			waiting++
 		}
@@ -56,7 +76,7 @@ func (c *conn) sendRound(ctx context.Context, parcels []parcel) (next []parcel) 
 	for ; waiting > 0; waiting-- {
 		select {
 		case r := <-results:
-			next = r.settle(r.to.outcome(r.session, r.err), next)
+			next = r.settle(r.to.outcome(s, r.err), next)
 		case <-ctx.Done():
 			for i := range parcels {
 				if p := &parcels[i]; !p.settled {
@@ -72,8 +92,8 @@ func (c *conn) sendRound(ctx context.Context, parcels []parcel) (next []parcel) 
 	return next
 }
 
-// post sends the parcel without waiting. Unless it fails, a result will follow.
-func (p *parcel) post(ctx context.Context, s *session, room *scratch, results chan<- result) error {
+// start sends the parcel without waiting. Unless it fails, a result will follow.
+func (p *parcel) start(ctx context.Context, s *session, room *scratch, results chan<- result) error {
 	if err := s.broker.reserve(ctx); err != nil {
 		return err
 	}
@@ -84,7 +104,7 @@ func (p *parcel) post(ctx context.Context, s *session, room *scratch, results ch
 			if err == nil {
 				err = reply.Err()
 			}
-			results <- result{p, s, err}
+			results <- result{p, err}
 		}), p.to.name)
 	}
 	if err != nil {
@@ -99,13 +119,12 @@ func (p *parcel) settle(err error, next []parcel) []parcel {
 	p.settled = true
 	line := p.behind
 	switch {
-	case err == nil:
-	case wasStored(err):
-		fail(p.messages, err)
-	case errors.Is(err, driver.ErrUnavailable), errors.Is(err, driver.ErrUnconfirmed):
-		fail(p.messages, err)
+	case driver.Stored(err):
+		driverkit.FailAll(p.messages, err)
+	case driver.Retryable(err):
+		driverkit.FailAll(p.messages, err)
 		for _, later := range line {
-			fail(later.messages, errBehind)
+			driverkit.FailAll(later.messages, errBehind)
 		}
 		return next
 	case len(p.messages) > 1 && blamesAMessage(err):
@@ -122,7 +141,7 @@ func (p *parcel) settle(err error, next []parcel) []parcel {
 		smaller.settled, smaller.shrink = false, p.shrink+1
 		return append(next, smaller)
 	default:
-		fail(p.messages, err)
+		driverkit.FailAll(p.messages, err)
 		line = withoutKeys(line, withKeys(nil, p.messages))
 	}
 	if len(line) > 0 {
@@ -160,16 +179,10 @@ func (d *destination) outcome(s *session, err error) error {
 	if s.Broken() || remoting.Refused(err, remoting.ServiceNotAvailable) || remoting.Refused(err, remoting.GoAway) {
 		s.broker.down.Store(true)
 	}
-	if err = sendError(err, d.name); wasStored(err) {
+	if err = sendError(err, d.name); driver.Stored(err) {
 		s.broker.unreplicated.Store(time.Now().UnixNano())
 	}
 	return err
-}
-
-func fail(messages []*driver.Outgoing, err error) {
-	for _, m := range messages {
-		m.Err = err
-	}
 }
 
 func (p *parcel) encode(room *scratch, s *session) (e envelope, err error) {
@@ -202,7 +215,7 @@ func (p *parcel) encode(room *scratch, s *session) (e envelope, err error) {
 
 // sendOne sends a copy, which counts as made once consumers will get it.
 func (d *destination) sendOne(ctx context.Context, to target, e envelope) error {
-	if _, err := d.sendEncoded(ctx, to, e); !wasStored(err) {
+	if _, err := d.sendEncoded(ctx, to, e); !driver.Stored(err) {
 		return err
 	}
 	return nil

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -96,7 +97,7 @@ func (t *topic) restamp(ctx context.Context) error {
 	if r == nil || r.layout == nil || r.layout.has("") {
 		return err
 	}
-	return each(r.shares, func(_ int, share share) error {
+	return driverkit.Each(r.shares, func(_ int, share share) error {
 		flag := r.layout.flagFor(share.broker.name)
 		if share.stamp == readStamp(flag) {
 			return nil

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -36,7 +37,7 @@ func (g *group) place(ctx context.Context, r *route, sessions []*session, known 
 		}
 	}
 	offsets := make([]int64, len(unplaced))
-	if err := each(unplaced, func(i int, p placement) (err error) {
+	if err := driverkit.Each(unplaced, func(i int, p placement) (err error) {
 		offsets[i], err = p.session.bound(ctx, bound, p.queue, g.name)
 		return err
 	}); err != nil {
@@ -83,7 +84,7 @@ func (g *group) offsetsOn(ctx context.Context, s *session, topic string, queues 
 			return nil, err
 		}
 	}
-	return offsets, each(offsets, func(index int, _ int64) error {
+	return offsets, driverkit.Each(offsets, func(index int, _ int64) error {
 		offset, stored, err := s.offset(ctx, queueID{topic, index}, g.name)
 		if stored {
 			offsets[index] = offset
@@ -95,7 +96,7 @@ func (g *group) offsetsOn(ctx context.Context, s *session, topic string, queues 
 // joinsLate reports whether the group is certainly new, on a topic that another
 // consumes. A wrong yes would lose messages, and a wrong no only replays them.
 func (g *group) joinsLate(ctx context.Context, r *route, sessions []*session) (bool, error) {
-	if g.topic.kind != "" || g.client.proxied {
+	if g.topic.Internal || g.client.proxied {
 		return false, nil
 	}
 	// A broker that is killed forgets its latest offsets, but never a topic.

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -28,7 +28,7 @@ const (
 type topic struct {
 	client *conn
 	name   string // the broker's
-	kind   string // see [driver.KindOf]
+	driver.Traits
 
 	route      atomic.Pointer[route] // nil until the topic is known to exist
 	looked     atomic.Int64          // in Unix nanoseconds
@@ -36,9 +36,11 @@ type topic struct {
 	creating   chan struct{}
 	search     *search // under the client's mutex
 	// turn spreads messages without a key over the queues.
-	turn    atomic.Uint32
-	finding atomic.Pointer[typeFinding]
-	granted atomic.Bool
+	turn atomic.Uint32
+	// busyUntil measures the recent messages without a key. See [topic.runLength].
+	busyUntil atomic.Int64
+	finding   atomic.Pointer[typeFinding]
+	granted   atomic.Bool
 	// searchable says whether this user may look for a message by its ID.
 	searchable atomic.Pointer[bool]
 
@@ -57,7 +59,7 @@ type topic struct {
 
 // serve makes one of the library's topics follow another.
 func (t *topic) serve(leader *topic) {
-	if t != leader && t.kind != "" {
+	if t != leader && t.Internal {
 		t.leader.Store(leader)
 	}
 }
@@ -70,11 +72,11 @@ func (c *conn) topicFor(to driver.Address) *topic {
 	if t != nil {
 		return t
 	}
-	name := storedIn(to)
+	name := c.storedIn(to)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if t = c.topics[name]; t == nil {
-		t = &topic{client: c, name: c.namespace.topic(name), kind: driver.KindOf(name), creating: make(chan struct{}, 1)}
+		t = &topic{client: c, name: c.namespace.topic(name), Traits: c.cfg.TraitsOf(name), creating: make(chan struct{}, 1)}
 		t.turn.Store(rand.Uint32())
 		c.topics[name] = t
 	}
@@ -86,9 +88,9 @@ func (c *conn) topicFor(to driver.Address) *topic {
 func (t *topic) current(life time.Duration) *route {
 	r := t.route.Load()
 	if r != nil && time.Now().UnixNano()-t.looked.Load() > int64(life) && t.refreshing.CompareAndSwap(false, true) {
-		t.client.spawn(func() {
+		t.client.tasks.Go(func() {
 			defer t.refreshing.Store(false)
-			t.refresh(t.client.life)
+			t.refresh(t.client.tasks.Context())
 		})
 	}
 	return r
@@ -101,7 +103,7 @@ func (t *topic) refresh(ctx context.Context) {
 	err := t.follow(ctx)
 	if err == nil || ctx.Err() != nil {
 		t.followFailures = 0
-	} else if t.followFailures++; backoff.WorthLogging(t.followFailures) {
+	} else if t.followFailures++; driverkit.WorthLogging(t.followFailures) {
 		t.client.cfg.Logger.Warn("mq: cannot extend a RocketMQ topic to more brokers; trying again", "topic", t.name, "error", err)
 	}
 }
@@ -128,7 +130,7 @@ func (t *topic) adopt(ctx context.Context, shares map[string]share, found record
 	old, unlisted := t.route.Load(), len(shares) == 0
 	if old != nil {
 		for _, s := range old.shares {
-			awaited := time.Since(s.listed) < patience && !slices.Contains(found.retired, s.broker.name)
+			awaited := time.Since(s.listed) < unlistedLife && !slices.Contains(found.retired, s.broker.name)
 			if _, listed := shares[s.broker.name]; !listed && (awaited || unlisted) {
 				shares[s.broker.name] = s
 			}
@@ -185,9 +187,9 @@ func (t *topic) checkGrant(ctx context.Context, r *route) error {
 	if t.client.credentials.AccessKey == "" || t.granted.Load() {
 		return nil
 	}
-	sessions, err := reachMasters(ctx, r.brokers())
+	sessions, err := reach(ctx, r.brokers(), (*broker).master)
 	if err == nil {
-		err = each(sessions, func(_ int, s *session) error { return t.checkWrite(ctx, s) })
+		err = driverkit.Each(sessions, func(_ int, s *session) error { return t.checkWrite(ctx, s) })
 	}
 	t.granted.Store(err == nil)
 	return err

@@ -220,6 +220,13 @@ func (w *Workers[S]) reportLocked(slot *workerSlot[S], cause error) {
 	slot.outage = cause
 }
 
+// Wanted ends when Close begins. Call it from a worker, or after Start.
+func (w *Workers[S]) Wanted() context.Context { return w.wanted }
+
+// Alive is for work that should finish after [Workers.Wanted] has ended. It ends when
+// the workers are dropped.
+func (w *Workers[S]) Alive() context.Context { return w.alive }
+
 // Drop ends every worker without a word to its server, and does not wait. A worker may call it.
 func (w *Workers[S]) Drop() { w.drop() }
 

@@ -7,20 +7,24 @@ import (
 	"fmt"
 	"net"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 )
 
 const (
 	readBuffer = 64 << 10
 	// keptBuffer is the largest write buffer that outlives its use.
 	keptBuffer = 4 << 20
+	// writeChunk is how much must be written within the timeout.
+	writeChunk = 128 << 10
 )
 
-var busyPause = backoff.Policy{First: 20 * time.Millisecond, Max: 500 * time.Millisecond}
+var busyPause = driverkit.Backoff{First: 20 * time.Millisecond, Max: 500 * time.Millisecond}
 
 // ErrNotSent means that a request never left this process.
 var ErrNotSent = errors.New("not sent")
@@ -28,7 +32,7 @@ var ErrNotSent = errors.New("not sent")
 // Options set up a [Conn].
 type Options struct {
 	Credentials Credentials
-	// Timeout bounds a write, and the wait for a reply beyond [Request.Hold].
+	// Timeout bounds how long a request may make no progress, beyond [Request.Hold].
 	Timeout time.Duration
 	// Probe, if set, is sent when the server has been silent for Heartbeat. The
 	// connection breaks if it stays silent for twice as long again.
@@ -50,17 +54,22 @@ type Conn struct {
 	done    chan struct{}
 	loops   sync.WaitGroup
 
-	mu      sync.Mutex
-	out     []byte
-	opaque  int32
-	pending map[int32]call
-	heard   time.Time
-	err     error
+	mu       sync.Mutex
+	out      []byte
+	outSince time.Time
+	opaque   int32
+	pending  map[int32]call
+	heard    time.Time
+	// progressed is when the earliest request was made that has been answered, or has had
+	// part of a long write, since the last look for overdue ones. Those behind it wait on.
+	progressed time.Time
+	err        error
 }
 
 type call struct {
-	done          func(*Command, error)
-	sent, overdue time.Time
+	done func(*Command, error)
+	// stalled is when it was sent, or last made progress.
+	sent, stalled, overdue time.Time
 }
 
 // Dial connects as cfg says, with TLS if it asks for that.
@@ -107,13 +116,13 @@ func (c *Conn) Skim(req *Request, done func(*Command, error)) error {
 	}
 	c.opaque++
 	frame.opaque = c.opaque
-	c.pending[c.opaque] = call{done: done, sent: now, overdue: now.Add(req.Hold + c.options.Timeout)}
+	c.pending[c.opaque] = call{done: done, sent: now, stalled: now, overdue: now.Add(req.Hold + c.options.Timeout)}
+	if len(c.out) == 0 {
+		c.outSince = now
+	}
 	c.out = appendFrame(c.out, &frame)
 	c.mu.Unlock()
-	select {
-	case c.queued <- struct{}{}:
-	default:
-	}
+	wait.Notify(c.queued)
 	return nil
 }
 
@@ -124,7 +133,7 @@ func (c *Conn) Call(ctx context.Context, req *Request) (*Command, error) {
 	began := time.Now()
 	for try := 1; ; try++ {
 		reply, err := c.CallOnce(ctx, req)
-		if !Refused(err, SystemBusy) || time.Since(began) >= c.options.Timeout || backoff.Sleep(ctx, busyPause.After(try)) != nil {
+		if !Refused(err, SystemBusy) || time.Since(began) >= c.options.Timeout || driverkit.Sleep(ctx, busyPause.After(try)) != nil {
 			return reply, err
 		}
 	}
@@ -165,14 +174,7 @@ func (c *Conn) Err() error {
 }
 
 // Broken reports whether Done is closed.
-func (c *Conn) Broken() bool {
-	select {
-	case <-c.done:
-		return true
-	default:
-		return false
-	}
-}
+func (c *Conn) Broken() bool { return wait.Closed(c.done) }
 
 // Break drops the socket without waiting, and fails every request with cause.
 func (c *Conn) Break(cause error) {
@@ -205,6 +207,7 @@ func (c *Conn) read() {
 		if command.flag&replyFlag != 0 {
 			waiting = c.pending[command.opaque]
 			delete(c.pending, command.opaque)
+			c.progressLocked(waiting.sent)
 		}
 		c.mu.Unlock()
 		switch {
@@ -231,22 +234,33 @@ func (c *Conn) write() {
 		}
 		c.mu.Lock()
 		crowded = len(c.pending) > 1
+		since := c.outSince
 		batch, c.out = c.out, batch[:0]
 		c.mu.Unlock()
-		if len(batch) == 0 {
-			continue
-		}
-		err := c.socket.SetWriteDeadline(time.Now().Add(c.options.Timeout))
-		if err == nil {
-			_, err = c.socket.Write(batch)
-		}
-		if err != nil {
-			c.Break(err)
-			return
+		for chunk := range slices.Chunk(batch, writeChunk) {
+			err := c.socket.SetWriteDeadline(time.Now().Add(c.options.Timeout))
+			if err == nil {
+				_, err = c.socket.Write(chunk)
+			}
+			if err != nil {
+				c.Break(err)
+				return
+			}
+			if len(batch) > writeChunk {
+				c.mu.Lock()
+				c.progressLocked(since)
+				c.mu.Unlock()
+			}
 		}
 		if cap(batch) > keptBuffer {
 			batch = nil
 		}
+	}
+}
+
+func (c *Conn) progressLocked(sent time.Time) {
+	if !sent.IsZero() && (c.progressed.IsZero() || sent.Before(c.progressed)) {
+		c.progressed = sent
 	}
 }
 
@@ -286,15 +300,19 @@ func (c *Conn) expire(now time.Time) (heard time.Time) {
 	c.mu.Lock()
 	heard = c.heard
 	for opaque, waiting := range c.pending {
-		if now.After(waiting.overdue) {
+		if renewed := now.Add(c.options.Timeout); !c.progressed.IsZero() && !waiting.sent.Before(c.progressed) && renewed.After(waiting.overdue) {
+			waiting.overdue, waiting.stalled = renewed, now
+			c.pending[opaque] = waiting
+		} else if now.After(waiting.overdue) {
 			late = append(late, waiting)
 			delete(c.pending, opaque)
 		}
 	}
+	c.progressed = time.Time{}
 	c.mu.Unlock()
 	for _, waiting := range late {
-		err := fmt.Errorf("no reply from %s within %v", c.Addr, waiting.overdue.Sub(waiting.sent))
-		if heard.Before(waiting.sent) {
+		err := fmt.Errorf("no reply from %s within %v", c.Addr, waiting.overdue.Sub(waiting.stalled))
+		if heard.Before(waiting.stalled) {
 			c.Break(err)
 		}
 		waiting.done(nil, err)

@@ -7,20 +7,20 @@ import (
 	"testing"
 )
 
-func TestLedgerAgreesWithASetAndStaysSmall(t *testing.T) {
+func TestTrackerAgreesWithASetAndStaysSmall(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	var l ledger
+	var l offsetTracker
 	l.pulled(0, 0) // and never finished
 	open, next, frontier := map[int64]bool{0: true}, int64(1), int64(0)
 	for range 20_000 {
 		next += 1 + random.Int64N(40)/39 // a filter leaves gaps
 		l.pulled(next, 0)
-		l.mark(next, lent)
+		l.mark(next, delivered)
 		open[next] = true
 		for range 8 {
 			offset := max(1, next-random.Int64N(20))
-			if l.isLent(offset) != open[offset] {
-				t.Fatalf("offset %d is lent: %v, want %v", offset, l.isLent(offset), open[offset])
+			if l.isDelivered(offset) != open[offset] {
+				t.Fatalf("offset %d is delivered: %v, want %v", offset, l.isDelivered(offset), open[offset])
 			}
 			if l.finish(offset); open[offset] {
 				delete(open, offset)

@@ -11,12 +11,12 @@ type progress uint8
 const (
 	finished progress = iota
 	waiting
-	lent
+	delivered
 	released
 )
 
-// ledger follows the messages of one queue from their pull until they are finished.
-type ledger struct {
+// offsetTracker follows the messages of one queue from their pull until they are finished.
+type offsetTracker struct {
 	entries []entry // by rising offset; the first is unfinished
 	spent   int     // how many of them are finished
 	// frontier is one past the highest offset that has been finished.
@@ -31,12 +31,12 @@ type entry struct {
 }
 
 // pulled adds an offset that is higher than all before.
-func (l *ledger) pulled(offset int64, deliveries int) {
+func (l *offsetTracker) pulled(offset int64, deliveries int) {
 	l.entries = append(l.entries, entry{offset, waiting, int32(deliveries)})
 }
 
 // find returns nil unless the offset is unfinished.
-func (l *ledger) find(offset int64) *entry {
+func (l *offsetTracker) find(offset int64) *entry {
 	if len(l.entries) == 0 {
 		return nil
 	}
@@ -51,13 +51,13 @@ func (l *ledger) find(offset int64) *entry {
 	return &l.entries[i]
 }
 
-func (l *ledger) isLent(offset int64) bool {
+func (l *offsetTracker) isDelivered(offset int64) bool {
 	e := l.find(offset)
-	return e != nil && e.progress == lent
+	return e != nil && e.progress == delivered
 }
 
 // mark moves an unfinished message on.
-func (l *ledger) mark(offset int64, to progress) {
+func (l *offsetTracker) mark(offset int64, to progress) {
 	e := l.find(offset)
 	if e == nil {
 		return
@@ -69,10 +69,10 @@ func (l *ledger) mark(offset int64, to progress) {
 	}
 }
 
-func (l *ledger) finish(offset int64) { l.mark(offset, finished) }
+func (l *offsetTracker) finish(offset int64) { l.mark(offset, finished) }
 
-// prune keeps the ledger small, also behind a message that takes long.
-func (l *ledger) prune() {
+// prune keeps the entries few, also behind a message that takes long.
+func (l *offsetTracker) prune() {
 	const slack = 1024
 	for len(l.entries) > 0 && l.entries[0].progress == finished {
 		l.entries, l.spent = l.entries[1:], l.spent-1
@@ -83,7 +83,7 @@ func (l *ledger) prune() {
 }
 
 // holes lists the unfinished offsets that precede a finished one.
-func (l *ledger) holes() (holes []int64) {
+func (l *offsetTracker) holes() (holes []int64) {
 	for _, e := range l.entries {
 		if e.progress != finished && e.offset < l.frontier {
 			holes = append(holes, e.offset)
