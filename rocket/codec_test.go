@@ -20,7 +20,7 @@ func show(p remoting.Properties) string {
 	return strings.NewReplacer("\x01", "=", "\x02", " ").Replace(strings.TrimSuffix(string(p), "\x02"))
 }
 
-func stored(shown, body string) *remoting.Record {
+func asStored(shown, body string) *remoting.Record {
 	return &remoting.Record{Born: 42, Body: []byte(body), Properties: remoting.Properties(strings.NewReplacer("=", "\x01", " ", "\x02").Replace(shown))}
 }
 
@@ -60,7 +60,7 @@ func TestStoredFormat(t *testing.T) {
 		if got := show(remoting.Properties(properties)); got != c.properties || string(body) != c.body {
 			t.Errorf("stored as %q with %.40q, want %q with %.40q", got, body, c.properties, c.body)
 		}
-		if d := decode(stored(c.properties, c.body)); !same(d.Message, c.message) || d.Unreadable != nil {
+		if d := decode(asStored(c.properties, c.body)); !same(d.Message, c.message) || d.Unreadable != nil {
 			t.Errorf("%q was read as %.200v", c.properties, fmt.Sprintf("%+v", d))
 		}
 	}
@@ -173,7 +173,7 @@ func FuzzMessage(f *testing.F) {
 // Whatever a plain client has stored is delivered, and can be sent on.
 func FuzzStored(f *testing.F) {
 	for _, shown := range []string{"", "mq-meta=1,,,,f", "mq-meta=1,x,,-1, mq-packed=aP8", "mq-meta=2", "mq-meta=x KEYS=k"} {
-		f.Add(string(stored(shown, "").Properties), []byte("\xff\xff\xff\xff\x0f"))
+		f.Add(string(asStored(shown, "").Properties), []byte("\xff\xff\xff\xff\x0f"))
 	}
 	f.Fuzz(func(t *testing.T, properties string, body []byte) {
 		d := decode(&remoting.Record{Properties: remoting.Properties(properties), Body: body})
