@@ -24,7 +24,7 @@ type drain struct {
 }
 
 // drainedLocked reports whether the time has come to withdraw a queue that is another member's.
-// full says that the window is.
+// full says that the receiver has little room left in its window.
 func (q *queue) drainedLocked(now time.Time, full bool) bool {
 	r, d := q.member.receiver, &q.drain
 	switch waited := now.Sub(d.began); {

@@ -1,6 +1,7 @@
 package rocket
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -29,8 +30,9 @@ func TestDelayProperty(t *testing.T) {
 		s := defaultSettings
 		s.apply(c.config)
 		properties, err := s.appendDelay(nil, c.wait, c.margin)
-		if got := show(remoting.Properties(properties)); err != nil || got != c.want {
-			t.Errorf("%v with %q: got %q, %v; want %q", c.wait, c.config, got, err, c.want)
+		token, got, _ := strings.Cut(show(remoting.Properties(properties)), " ")
+		if err != nil || got != c.want || !strings.HasPrefix(token, propertyHalf+"=") {
+			t.Errorf("%v with %q: got %q and %q, %v; want a token and %q", c.wait, c.config, token, got, err, c.want)
 		}
 	}
 }

@@ -248,17 +248,25 @@ func (m *member) unserved(queues []queueID) []queueID {
 	return slices.DeleteFunc(slices.Clone(queues), func(id queueID) bool { return m.queues[id] != nil })
 }
 
-// start serves each queue from where locate says.
+// start serves each queue from where locate says. They begin together, so that on a
+// slow broker no queue's messages come long before another's older ones.
 func (m *member) start(queues []queueID, locate func(queueID) (resumption, error)) error {
-	return driverkit.Each(queues, func(_ int, id queueID) error {
+	places := make([]*resumption, len(queues))
+	err := driverkit.Each(queues, func(i int, id queueID) error {
 		from, err := locate(id)
 		if err == nil {
-			m.receiver.mu.Lock()
-			defer m.receiver.mu.Unlock()
-			m.newQueueLocked(id, from)
+			places[i] = &from
 		}
 		return err
 	})
+	m.receiver.mu.Lock()
+	defer m.receiver.mu.Unlock()
+	for i, from := range places {
+		if from != nil {
+			m.newQueueLocked(queues[i], *from)
+		}
+	}
+	return err
 }
 
 // listen takes every queue for a private receiver, from where it was when the receiver began.
