@@ -36,6 +36,7 @@ type transactionless interface {
 	driver.Conn
 	driver.Vetter
 	driver.Inspector
+	driver.Provisioner
 }
 
 type operatedDriver struct{}
@@ -61,12 +62,18 @@ func (o operated) provide(ctx context.Context, usage driver.Usage) {
 	if _, done := made.Load(key); done {
 		return
 	}
-	if admin, err := Driver.Open(ctx, o.admin); err == nil {
-		defer func() { _ = admin.Close() }()
-		if admin.(driver.Provisioner).Provision(ctx, usage) == nil {
-			made.Store(key, true)
-		}
+	if o.Provision(ctx, usage) == nil {
+		made.Store(key, true)
 	}
+}
+
+func (o operated) Provision(ctx context.Context, usage driver.Usage) error {
+	admin, err := Driver.Open(ctx, o.admin)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = admin.Close() }()
+	return admin.(driver.Provisioner).Provision(ctx, usage)
 }
 
 func (o operated) Publish(ctx context.Context, batch []*driver.Outgoing) {
