@@ -10,6 +10,7 @@ import (
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/rocket/internal/remoting"
 )
 
 // A broker stores a group's offset for any queue number, and locks any. Numbers
@@ -151,7 +152,14 @@ func (g *group) open(ctx context.Context, t *topic, beside *route, by creation) 
 				return nil, err
 			}
 		}
-		return s, s.checkRead(ctx, t.name, g.name)
+		// The proxy goes on calling a broker missing after it has come back.
+		for began := time.Now(); ; {
+			err := s.checkRead(ctx, t.name, g.name)
+			stale := g.client.proxied && remoting.Refused(err, remoting.NoSuchTopic) && time.Since(began) < proxyMemory
+			if !stale || driverkit.Sleep(ctx, doubtedRouteLife) != nil {
+				return s, err
+			}
+		}
 	})
 	if failures != nil {
 		t.heed(failures)
