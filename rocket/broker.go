@@ -109,7 +109,11 @@ func (c *conn) brokerAt(name string, listings []brokerData) (*broker, error) {
 	}
 	b := c.brokers[name]
 	if b == nil {
-		b = &broker{client: c, name: name, sending: make(chan struct{}, maxSends)}
+		sends := maxSends
+		if c.proxied {
+			sends = proxySends
+		}
+		b = &broker{client: c, name: name, sending: make(chan struct{}, sends)}
 		b.link = driverkit.NewLink(b.logIn)
 		b.moveLocked(offered[0], masterless)
 		c.brokers[name] = b

@@ -33,6 +33,10 @@ const (
 	// refusalLife is how long a type that forbids a message is believed.
 	refusalLife = 5 * time.Second
 
+	// The proxy drops replies while 64 KiB of them wait to be written, and that of a batch
+	// has an ID for each message. So many sends of so many messages stay below that.
+	proxySends, proxyBatch = 32, 24
+
 	// proxyMemory outlasts the proxy's cache of topics and groups.
 	proxyMemory = 25 * time.Second
 )

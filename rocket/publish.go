@@ -176,7 +176,7 @@ func (c *conn) pack(ctx context.Context, parcels []parcel, messages []*driver.Ou
 		}
 		size := m.Size() + recordOverhead
 		at, started := open[queue]
-		if !started || parcels[at].size+size > limit {
+		if !started || parcels[at].size+size > limit || c.proxied && len(parcels[at].messages) == proxyBatch {
 			at, open[queue] = len(parcels), len(parcels)
 			parcels = append(parcels, parcel{to: to, target: queue})
 		}
