@@ -91,7 +91,7 @@ func (t *term) record(ctx context.Context, ended []*lane) error {
 			confirmed = append(confirmed, r.seq)
 		}
 	}
-	return t.transact(ctx, func(tx Execer) error {
+	return t.transact(ctx, func(tx session) error {
 		if err := t.renew(ctx, tx); err != nil {
 			return err
 		}

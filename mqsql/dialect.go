@@ -34,6 +34,14 @@ type grammar struct {
 	// index, InnoDB may touch other rows too, and waits for any that is uncommitted.
 	lookUpByJoin bool
 	byHold       string // the same for the rows behind a hold
+	byDue        string // and for the timers that are due
+	// The timers that are due are locked by skipLocked, or else all at once by lockAll.
+	skipLocked, lockAll string
+
+	countTable string // takes a schema, which may be empty, and a name
+	// replaceByName begins the assignments of an insert that finds its name taken.
+	// In those, inserted formats the new value of a column.
+	replaceByName, inserted string
 
 	now                       string // milliseconds since 1970
 	topic                     string // the column, such that its case counts
@@ -48,19 +56,25 @@ var grammars = map[Dialect]grammar{
 		idleTimeout: "SET LOCAL idle_in_transaction_session_timeout = %d",
 		now:         "CAST(EXTRACT(EPOCH FROM statement_timestamp()) * 1000 AS BIGINT)",
 		insertNew:   "INSERT", unlessPresent: " ON CONFLICT DO NOTHING",
-		serial: "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", name: "BYTEA", blob: "BYTEA",
+		skipLocked: " FOR UPDATE SKIP LOCKED", replaceByName: "ON CONFLICT (name) DO UPDATE SET", inserted: "excluded.%s",
+		countTable: "SELECT COUNT(to_regclass(CONCAT_WS('.', quote_ident(NULLIF(?, '')), quote_ident(?))))",
+		serial:     "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", name: "BYTEA", blob: "BYTEA",
 	},
 	MySQL: {
 		quote: "`", topic: "CAST(topic AS BINARY)", sessionTimeout: true, lookUpByJoin: true, byHold: " FORCE INDEX (hold)",
 		now:       "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
 		insertNew: "INSERT IGNORE",
-		serial:    "BIGINT AUTO_INCREMENT PRIMARY KEY", name: "VARBINARY(767)", blob: "LONGBLOB", table: " ENGINE=InnoDB",
+		byDue:     " FORCE INDEX (due_at)", skipLocked: " FOR UPDATE SKIP LOCKED", replaceByName: "ON DUPLICATE KEY UPDATE", inserted: "VALUES(%s)",
+		countTable: "SELECT COUNT(*) FROM information_schema.tables WHERE table_schema = COALESCE(NULLIF(?, ''), DATABASE()) AND table_name = ?",
+		serial:     "BIGINT AUTO_INCREMENT PRIMARY KEY", name: "VARBINARY(767)", blob: "LONGBLOB", table: " ENGINE=InnoDB",
 	},
 	SQLite: {
 		quote: `"`, topic: "topic",
 		now:       "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
 		insertNew: "INSERT", unlessPresent: " ON CONFLICT DO NOTHING",
-		serial: "INTEGER PRIMARY KEY AUTOINCREMENT", name: "BLOB", blob: "BLOB",
+		lockAll: "UPDATE {state} SET id = id WHERE 0", replaceByName: "ON CONFLICT (name) DO UPDATE SET", inserted: "excluded.%s",
+		countTable: "SELECT COUNT(*) FROM pragma_table_list WHERE ? IN ('', schema) AND name = ?",
+		serial:     "INTEGER PRIMARY KEY AUTOINCREMENT", name: "BLOB", blob: "BLOB",
 	},
 }
 
@@ -75,8 +89,9 @@ func newStatements(g grammar, schema, prefix string) statements {
 	words := []string{
 		" {by hold}", g.byHold, "{now}", g.now, "{insert new}", g.insertNew, " {unless present}", g.unlessPresent,
 		"{topic}", g.topic, "{serial}", g.serial, "{name}", g.name, "{blob}", g.blob, " {table options}", g.table,
+		" {by due}", g.byDue, " {skip locked}", g.skipLocked,
 	}
-	for _, table := range []string{"state", "outbox", "holds", "inbox", "fences"} {
+	for _, table := range []string{"state", "outbox", "holds", "inbox", "fences", "claims", "timers"} {
 		name := g.quoted(prefix + table)
 		if schema != "" {
 			name = g.quoted(schema) + "." + name

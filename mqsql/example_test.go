@@ -104,6 +104,8 @@ func ExampleSchema() {
 	// CREATE TABLE IF NOT EXISTS "billing"."mq_holds" (
 	// CREATE TABLE IF NOT EXISTS "billing"."mq_inbox" (
 	// CREATE TABLE IF NOT EXISTS "billing"."mq_fences" (
+	// CREATE TABLE IF NOT EXISTS "billing"."mq_claims" (
+	// CREATE TABLE IF NOT EXISTS "billing"."mq_timers" (
 	// CREATE TABLE IF NOT EXISTS "billing"."mq_state" (
 }
 

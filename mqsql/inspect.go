@@ -88,7 +88,7 @@ func (s *Store) Discard(ctx context.Context, seq int64) error {
 
 // changeStuck makes assignments in the hold of a stuck row, and deletes rows with it.
 func (s *Store) changeStuck(ctx context.Context, seq int64, assignments string, deleted []int64) error {
-	return s.transact(ctx, func(tx Execer) error {
+	return s.transact(ctx, func(tx session) error {
 		stuck, err := s.exec(ctx, tx, "UPDATE {holds} SET "+assignments+" WHERE seq = ? AND seq > 0", seq)
 		if err != nil {
 			return err

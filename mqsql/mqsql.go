@@ -12,6 +12,10 @@
 //   - The inbox. [Store.Inbox] runs a handler in a transaction that also records the
 //     message's ID, so that a duplicate has no effect.
 //
+// It also keeps timers that a transaction can move or cancel ([Store.SetTimer]) and
+// periodic jobs ([Store.SetPeriodic]), and suppresses duplicates for handlers that
+// are too slow to run in a transaction ([Store.Deduplicate]).
+//
 // The tables come from [CreateTables], or from [Schema] in your own migrations.
 package mqsql
 
@@ -19,6 +23,7 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/mq/mq"
 )
@@ -31,17 +36,22 @@ type Store struct {
 	db  *sql.DB
 	sql statements
 
-	inboxPruning, fencePruning schedule
+	inboxPruning, fencePruning, claimPruning schedule
+
+	migrated atomic.Bool // the tables of version 2 have been seen
 }
 
 // Open returns the store in db, once it has found that the tables are there and
-// of this [SchemaVersion]. ctx bounds this call alone.
+// of a version that it can use: see [SchemaVersion]. ctx bounds this call alone.
 func Open(ctx context.Context, db *sql.DB, dialect Dialect, opts ...Option) (*Store, error) {
 	s, err := newStore(db, dialect, opts)
 	if err != nil {
 		return nil, err
 	}
 	if err := s.checkVersion(ctx); err != nil {
+		return nil, err
+	}
+	if _, err := s.isMigrated(ctx); err != nil {
 		return nil, err
 	}
 	return s, nil
@@ -65,6 +75,12 @@ type Execer interface {
 	ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error)
 }
 
+// session is a connection or a transaction of the store's own.
+type session interface {
+	Execer
+	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
+}
+
 // exec runs a statement template, and says how many rows it changed.
 func (s *Store) exec(ctx context.Context, on Execer, template string, args ...any) (int64, error) {
 	result, err := on.ExecContext(ctx, s.sql.render(template), args...)
@@ -80,7 +96,11 @@ func (s *Store) queryRow(ctx context.Context, template string, args ...any) *sql
 
 // query runs a statement template, and calls scan on each row.
 func (s *Store) query(ctx context.Context, scan func(*sql.Rows) error, template string, args ...any) error {
-	rows, err := s.db.QueryContext(ctx, s.sql.render(template), args...)
+	return s.queryIn(ctx, s.db, scan, template, args...)
+}
+
+func (s *Store) queryIn(ctx context.Context, on session, scan func(*sql.Rows) error, template string, args ...any) error {
+	rows, err := on.QueryContext(ctx, s.sql.render(template), args...)
 	if err != nil {
 		return err
 	}

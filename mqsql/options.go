@@ -95,8 +95,8 @@ func WithIsolation(level sql.IsolationLevel) Option {
 	}
 }
 
-// WithRetention sets how long the inbox remembers a message, and [Store.Check] a
-// transaction. The default is 7 days, and the least is an hour. Among processes
+// WithRetention sets how long the inbox and [Store.Deduplicate] remember a message, and
+// [Store.Check] a transaction. The default is 7 days, and the least is an hour. Among processes
 // that share the tables, the shortest counts.
 func WithRetention(d time.Duration) Option {
 	return func(s *settings) error {
@@ -116,7 +116,7 @@ func WithPollInterval(d time.Duration) Option {
 
 // WithRelayLease sets how long after a relay has died another takes over. The
 // default is 10 s, and the least is 1 s. A relay that stops cleanly hands over
-// without that wait.
+// without that wait. The claims of [Store.Deduplicate] last as long.
 func WithRelayLease(d time.Duration) Option {
 	return func(s *settings) error {
 		s.lease = d

@@ -54,15 +54,11 @@ func (s *Store) enqueue(ctx context.Context, tx Execer, topic string, msgs []mq.
 	now := time.Now()
 	rows := make([]row, len(msgs))
 	for i, msg := range msgs {
-		generated := ""
-		if msg.ID == "" {
-			generated = mq.NewID()
-			msg.ID = generated
-		}
-		if waiting, err = s.compose(ctx, topic, &msg, waiting); err != nil {
+		rows[i] = row{topic: topic, msg: msg}
+		if waiting, err = s.compose(ctx, &rows[i], waiting); err != nil {
 			return nil, blame(i, err)
 		}
-		ids, rows[i] = append(ids, msg.ID), row{topic: topic, msg: msg, generatedID: msg.ID == generated}
+		ids = append(ids, rows[i].msg.ID)
 	}
 	for len(rows) > 0 {
 		written, err := s.insert(ctx, tx, rows, now)
@@ -74,9 +70,14 @@ func (s *Store) enqueue(ctx context.Context, tx Execer, topic string, msgs []mq.
 	return ids, nil
 }
 
-// compose passes msg through the middleware and checks it. It adds
-// to waiting those that want to hear the result.
-func (s *Store) compose(ctx context.Context, topic string, msg *mq.Message, waiting []func(error)) ([]func(error), error) {
+// compose gives r's message its ID, passes it through the middleware and checks it.
+// It adds to waiting those that want to hear the result.
+func (s *Store) compose(ctx context.Context, r *row, waiting []func(error)) ([]func(error), error) {
+	topic, msg, generated := r.topic, &r.msg, ""
+	if msg.ID == "" {
+		generated = mq.NewID()
+		msg.ID = generated
+	}
 	if len(s.middleware) > 0 {
 		headers := map[string]string{}
 		maps.Copy(headers, msg.Headers)
@@ -91,6 +92,7 @@ func (s *Store) compose(ctx context.Context, topic string, msg *mq.Message, wait
 			return waiting, err
 		}
 	}
+	r.generatedID = msg.ID == generated
 	return waiting, msg.Validate(topic)
 }
 
@@ -99,29 +101,41 @@ func (s *Store) insert(ctx context.Context, tx Execer, rows []row, now time.Time
 	var args []any
 	size := 0
 	for _, r := range rows[:min(len(rows), maxInsertRows)] {
-		msg, headers := r.msg, []byte{}
-		if !msg.ExpiresAt.IsZero() {
-			msg.Headers = stored.With(msg.Headers, map[string]string{stored.Expires: stored.FormatTime(msg.ExpiresAt)})
+		values, bytes, err := r.encode()
+		if err != nil {
+			return 0, err
 		}
-		if len(msg.Headers) > 0 {
-			if headers, err = json.Marshal(msg.Headers); err != nil {
-				return 0, err
-			}
-		} else if !r.generatedID && looksGenerated(msg.ID) {
-			headers = []byte("{}")
-		}
-		if size += len(headers) + len(msg.Body); size > maxInsertBytes && written > 0 {
+		if size += bytes; size > maxInsertBytes && written > 0 {
 			break
 		}
-		if msg.Body == nil {
-			msg.Body = []byte{} // nil would be NULL
-		}
-		args = append(args, deliverAt(&msg, now), r.topic, []byte(msg.ID), []byte(msg.Key), []byte(msg.Tag), headers, msg.Body)
+		args = append(append(args, deliverAt(&r.msg, now)), values...)
 		written++
 	}
 	values := strings.Repeat(", ({now}, ?, ?, ?, ?, ?, ?, ?)", written)[len(", "):]
-	_, err = s.exec(ctx, tx, "INSERT INTO {outbox} (enqueued_at, deliver_at, topic, message_id, message_key, tag, headers, body) VALUES "+values, args...)
+	_, err = s.exec(ctx, tx, "INSERT INTO {outbox} (enqueued_at, deliver_at, "+messageColumns+") VALUES "+values, args...)
 	return written, err
+}
+
+// messageColumns are the same in the outbox and in the timers.
+const messageColumns = "topic, message_id, message_key, tag, headers, body"
+
+// encode returns the values of messageColumns, and roughly their size.
+func (r *row) encode() (values []any, size int, err error) {
+	msg, headers := r.msg, []byte{}
+	if !msg.ExpiresAt.IsZero() {
+		msg.Headers = stored.With(msg.Headers, map[string]string{stored.Expires: stored.FormatTime(msg.ExpiresAt)})
+	}
+	if len(msg.Headers) > 0 {
+		if headers, err = json.Marshal(msg.Headers); err != nil {
+			return nil, 0, err
+		}
+	} else if !r.generatedID && looksGenerated(msg.ID) {
+		headers = []byte("{}")
+	}
+	if msg.Body == nil {
+		msg.Body = []byte{} // nil would be NULL
+	}
+	return []any{r.topic, []byte(msg.ID), []byte(msg.Key), []byte(msg.Tag), headers, msg.Body}, len(headers) + len(msg.Body), nil
 }
 
 // deliverAt is 0 for no delay. It rounds up, so that a message is never early.
@@ -133,7 +147,7 @@ func deliverAt(msg *mq.Message, now time.Time) int64 {
 	if !due.After(now) {
 		return 0
 	}
-	return due.Add(time.Millisecond - 1).UnixMilli()
+	return ceilMilli(due)
 }
 
 // row is a message in the outbox.

@@ -47,12 +47,12 @@ func (s *Store) pruneIfDue(ctx context.Context, when *schedule, prune pruner) {
 	}
 }
 
-// Prune deletes all of the inbox's and [Store.Send]'s records that are older than
-// [WithRetention], and says how many. Both prune as they go, so this is only for
+// Prune deletes all of the records of the inbox, [Store.Deduplicate] and [Store.Send] that
+// are older than [WithRetention], and says how many. They prune as they go, so this is only for
 // tables that have fallen out of use.
 func (s *Store) Prune(ctx context.Context) (int, error) {
 	total := 0
-	for _, prune := range []pruner{s.pruneInbox, s.pruneFences} {
+	for _, prune := range []pruner{s.pruneInbox, s.pruneFences, s.pruneClaims} {
 		for more := true; more; {
 			pruned, err := prune(ctx)
 			if err != nil {
@@ -64,12 +64,21 @@ func (s *Store) Prune(ctx context.Context) (int, error) {
 	return total, nil
 }
 
-func (s *Store) pruneInbox(ctx context.Context) (int, error) {
-	ids, _, err := s.expired(ctx, "{inbox}")
+func (s *Store) pruneInbox(ctx context.Context) (int, error) { return s.pruneTable(ctx, "{inbox}") }
+
+func (s *Store) pruneClaims(ctx context.Context) (int, error) {
+	if migrated, err := s.isMigrated(ctx); !migrated {
+		return 0, err
+	}
+	return s.pruneTable(ctx, "{claims}")
+}
+
+func (s *Store) pruneTable(ctx context.Context, table string) (int, error) {
+	ids, _, err := s.expired(ctx, table)
 	if err != nil || len(ids) == 0 {
 		return 0, err
 	}
-	return len(ids), s.transact(ctx, func(tx Execer) error { return deleteRows(ctx, s, tx, "{inbox}", "id", ids) })
+	return len(ids), s.transact(ctx, func(tx session) error { return deleteRows(ctx, s, tx, table, "id", ids) })
 }
 
 func (s *Store) pruneFences(ctx context.Context) (int, error) {
@@ -77,7 +86,7 @@ func (s *Store) pruneFences(ctx context.Context) (int, error) {
 	if err != nil || len(ids) == 0 {
 		return 0, err
 	}
-	return len(ids), s.transact(ctx, func(tx Execer) error {
+	return len(ids), s.transact(ctx, func(tx session) error {
 		if _, err := s.exec(ctx, tx, "UPDATE {state} SET pruned_before = ? WHERE pruned_before <= ?", newest+1, newest); err != nil {
 			return err
 		}

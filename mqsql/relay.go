@@ -32,10 +32,18 @@ var errDeposed = errors.New("another relay has taken over")
 //
 // A message that fails stays in the outbox, and is retried with backoff. Like one that
 // gets no answer, it holds up the later messages of its topic and key: see [Store.Stuck].
+//
+// Every relay, also one that stands by, moves the timers that are due into the outbox.
 func (s *Store) Relay(ctx context.Context, producer mq.Producer) error {
 	if err := require(producer != nil, "Relay needs a producer"); err != nil {
 		return err
 	}
+	ctx, stop := context.WithCancel(ctx)
+	var firing sync.WaitGroup
+	defer firing.Wait()
+	defer stop()
+	firing.Go(func() { s.fireTimers(ctx) })
+
 	for failures := 0; ctx.Err() == nil; {
 		t := &term{
 			Store: s, producer: producer, name: mq.NewID(),
@@ -60,7 +68,7 @@ func (s *Store) Relay(ctx context.Context, producer mq.Producer) error {
 
 func (s *Store) logFailure(ctx context.Context, failures int, err error) {
 	if err != nil && ctx.Err() == nil && backoff.WorthLogging(failures) {
-		s.log.Warn("mqsql: the relay cannot use the database; trying again", "failures", failures, "error", err)
+		s.log.Warn("mqsql: cannot use the database; trying again", "failures", failures, "error", err)
 	}
 }
 
@@ -197,8 +205,8 @@ func (t *term) settle(ctx context.Context, ended []*lane) error {
 
 // persist repeats a step until the database takes it. A try that hangs is given up
 // after a lease, and the next gets twice as long, in case the step is merely slow.
-func (t *term) persist(ctx context.Context, step func(context.Context) error) error {
-	limit := t.lease
+func (s *Store) persist(ctx context.Context, step func(context.Context) error) error {
+	limit := s.lease
 	for failures := 1; ; failures++ {
 		try, cancel := context.WithTimeout(ctx, limit)
 		err := step(try)
@@ -209,7 +217,7 @@ func (t *term) persist(ctx context.Context, step func(context.Context) error) er
 		if err == nil || errors.Is(err, errDeposed) {
 			return err
 		}
-		t.logFailure(ctx, failures, err)
+		s.logFailure(ctx, failures, err)
 		if err := backoff.Sleep(ctx, backoff.Reconnect.After(failures)); err != nil {
 			return err
 		}

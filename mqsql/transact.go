@@ -14,7 +14,7 @@ import (
 //
 // The server ends the transaction if it hears nothing for a lease. A host that
 // vanishes would otherwise keep its locks for hours, until TCP gives up.
-func (s *Store) transact(ctx context.Context, work func(tx Execer) error) error {
+func (s *Store) transact(ctx context.Context, work func(tx session) error) error {
 	silence := min(s.lease, time.Hour) // the servers limit the setting
 	if s.sql.sessionTimeout {
 		return s.transactInSession(ctx, silence, work)
@@ -38,7 +38,7 @@ func (s *Store) transact(ctx context.Context, work func(tx Execer) error) error 
 // transactInSession is transact for MySQL, where the timeout belongs to the
 // connection, and must be undone before that returns to the user's pool. It uses
 // no sql.Tx, since the driver's Commit and Rollback cannot be interrupted.
-func (s *Store) transactInSession(ctx context.Context, silence time.Duration, work func(tx Execer) error) error {
+func (s *Store) transactInSession(ctx context.Context, silence time.Duration, work func(tx session) error) error {
 	conn, err := s.db.Conn(ctx)
 	if err != nil {
 		return err

@@ -1,0 +1,69 @@
+-- The tables of mqsql, version 2.
+
+CREATE TABLE IF NOT EXISTS "mq_outbox" (
+    seq         BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    hold        BIGINT NOT NULL DEFAULT 0,
+    enqueued_at BIGINT NOT NULL,
+    deliver_at  BIGINT NOT NULL,
+    topic       VARCHAR(255) NOT NULL,
+    message_id  BYTEA NOT NULL,
+    message_key BYTEA NOT NULL,
+    tag         BYTEA NOT NULL,
+    headers     BYTEA NOT NULL,
+    body        BYTEA NOT NULL,
+    UNIQUE (hold, seq)
+);
+
+CREATE TABLE IF NOT EXISTS "mq_holds" (
+    id         BIGINT NOT NULL PRIMARY KEY,
+    lane       BYTEA NOT NULL UNIQUE,
+    seq        BIGINT NOT NULL,
+    attempts   BIGINT NOT NULL,
+    retry_at   BIGINT NOT NULL,
+    last_error BYTEA NOT NULL,
+    UNIQUE (retry_at, id)
+);
+
+CREATE TABLE IF NOT EXISTS "mq_inbox" (
+    id         BYTEA NOT NULL PRIMARY KEY,
+    created_at BIGINT NOT NULL,
+    UNIQUE (created_at, id)
+);
+
+CREATE TABLE IF NOT EXISTS "mq_fences" (
+    id         BYTEA NOT NULL PRIMARY KEY,
+    created_at BIGINT NOT NULL,
+    outcome    VARCHAR(8) NOT NULL,
+    UNIQUE (created_at, id)
+);
+
+CREATE TABLE IF NOT EXISTS "mq_claims" (
+    id         BYTEA NOT NULL PRIMARY KEY,
+    created_at BIGINT NOT NULL,
+    holder     VARCHAR(32) NOT NULL,
+    UNIQUE (created_at, id)
+);
+
+CREATE TABLE IF NOT EXISTS "mq_timers" (
+    name        BYTEA NOT NULL PRIMARY KEY,
+    due_at      BIGINT NOT NULL,
+    cron        BYTEA NOT NULL,
+    topic       VARCHAR(255) NOT NULL,
+    message_id  BYTEA NOT NULL,
+    message_key BYTEA NOT NULL,
+    tag         BYTEA NOT NULL,
+    headers     BYTEA NOT NULL,
+    body        BYTEA NOT NULL,
+    UNIQUE (due_at, name)
+);
+
+CREATE TABLE IF NOT EXISTS "mq_state" (
+    id            INTEGER NOT NULL PRIMARY KEY,
+    version       INTEGER NOT NULL,
+    relay         VARCHAR(32) NOT NULL DEFAULT '',
+    relay_until   BIGINT NOT NULL DEFAULT 0,
+    relay_beats   BIGINT NOT NULL DEFAULT 0,
+    pruned_before BIGINT NOT NULL DEFAULT 0
+);
+
+INSERT INTO "mq_state" (id, version) VALUES (1, 1) ON CONFLICT DO NOTHING;
