@@ -46,17 +46,46 @@ func TestReadmeProgramRuns(t *testing.T) {
 	}
 }
 
+func TestPagesQuoteTheirExamples(t *testing.T) {
+	for page, example := range map[string]string{"tutorial.md": "service", "recipes.md": "recipes"} {
+		files, _ := filepath.Glob(root + "/examples/" + example + "/*.go")
+		var code strings.Builder
+		for _, file := range files {
+			code.WriteString(read(t, file))
+		}
+		blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read(t, root+"/docs/"+page), -1)
+		if len(blocks) == 0 {
+			t.Errorf("%s has no code", page)
+		}
+		for _, block := range blocks {
+			if !strings.Contains(code.String(), block[1]) {
+				t.Errorf("%s has code that examples/%s lacks:\n%s", page, example, block[1])
+			}
+		}
+	}
+}
+
 func TestAnAdapterLinksOnlyItsOwnClient(t *testing.T) {
 	owners := map[string]string{
 		"github.com/nsqio/go-nsq": "./nsq", "github.com/rabbitmq/": "./rabbit", "github.com/apache/rocketmq": "./rocket",
 		"go.opentelemetry.io/": "./mqotel", "github.com/nsqio/nsq/": "nobody",
+		"github.com/ThreeDotsLabs/": "./mqwatermill",
 	}
-	for _, pkg := range []string{".", "./mem", "./nsq", "./rabbit", "./rocket", "./mqotel", "./mqsql", "./mqtest"} {
+	for _, pkg := range []string{".", "./mem", "./nsq", "./rabbit", "./rocket", "./mqotel", "./mqsql", "./mqtest", "./mqwatermill"} {
 		linked := goTool(t, "list", "-deps", pkg)
 		for dependency, owner := range owners {
 			if links := strings.Contains(linked, dependency); links != (owner == pkg) {
 				t.Errorf("%s links %s: %v", pkg, dependency, links)
 			}
+		}
+	}
+}
+
+func TestOnlyItsOwnPackageLinksWatermill(t *testing.T) {
+	for line := range strings.Lines(goTool(t, "list", "-f", "{{.ImportPath}} {{.Deps}}", "./...")) {
+		pkg, linked, _ := strings.Cut(line, " ")
+		if strings.Contains(linked, "github.com/ThreeDotsLabs/") != strings.HasSuffix(pkg, "/mqwatermill") {
+			t.Errorf("%s is wrong about linking Watermill", pkg)
 		}
 	}
 }
