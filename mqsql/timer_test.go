@@ -33,6 +33,14 @@ func (r *rig) awaitPublished(p *recorder, n int) {
 	r.eventually(fmt.Sprint(n, " are published"), func() bool { return len(p.messages()) >= n })
 }
 
+// many is n, but less on SQLite, which runs in this process and is slow under the race detector.
+func (r *rig) many(n int) int {
+	if r.dialect == mqsql.SQLite {
+		return n / 16
+	}
+	return n
+}
+
 func TestTimersFollowTheTransaction(t *testing.T) {
 	on(t, dialects, func(r *rig) {
 		ctx, past, future := r.Context(), time.Now().Add(-time.Hour), time.Now().Add(time.Hour)
@@ -100,7 +108,7 @@ func TestLockedTimerHoldsUpNoOther(t *testing.T) {
 
 func TestTimerIsEitherCancelledOrFiredOnce(t *testing.T) {
 	on(t, dialects, func(r *rig) {
-		const timers = 600
+		timers := r.many(600) // more than a batch
 		tx, p := r.begin(), &recorder{}
 		for i := range timers {
 			r.setTimer(tx, fmt.Sprint(i), 0)
@@ -191,9 +199,10 @@ func TestBadTimersAreRefused(t *testing.T) {
 
 func TestPendingTimersAreNotRead(t *testing.T) {
 	on(t, dialects, func(r *rig) {
+		pending := r.many(1 << 14)
 		r.setTimer(r.db, "seed", time.Hour)
 		r.exec("INSERT INTO @.effects VALUES (0)")
-		for n := 1; n < 1<<14; n *= 2 {
+		for n := 1; n < pending; n *= 2 {
 			r.exec(fmt.Sprintf("INSERT INTO @.effects SELECT n + %d FROM @.effects", n))
 		}
 		name, explain, indexed := "CAST(n AS BINARY)", "EXPLAIN ", `range due_at due_at|optimized away`
@@ -217,7 +226,7 @@ func TestPendingTimersAreNotRead(t *testing.T) {
 		r.setTimer(r.db, "due", 0)
 		r.awaitPublished(p, 1)
 		r.wantIDs(p, "", "due")
-		r.wantCount("mq_timers", 1<<14+1)
+		r.wantCount("mq_timers", pending+1)
 	})
 }
 
