@@ -117,15 +117,19 @@ func For(delay time.Duration) (p Path) {
 	return p
 }
 
-// Within returns a path of usable rungs that takes as much of delay as it can,
-// and less than a [Step] more.
+// Within returns a path of usable rungs that takes as much of each of delay's digits as
+// it can, and in all less than a [Step] more than delay.
 func Within(delay time.Duration, usable func(Rung) bool) (p Path) {
 	left := (min(delay, Longest) + Step - 1).Truncate(Step)
 	for level, l := range levels {
 		if l.unit < time.Second && left > time.Second && p != (Path{}) {
 			break // the message must go round again anyway
 		}
-		for digit := min(int(left/l.unit), l.digits); digit > 0; digit-- {
+		share := left
+		if p != (Path{}) { // what a higher level will take on a later trip stays whole
+			share %= levels[level-1].unit
+		}
+		for digit := min(int(share/l.unit), l.digits); digit > 0; digit-- {
 			if usable(Rung{Level(level), digit}) {
 				p[level], left = digit, left-time.Duration(digit)*l.unit
 				break
