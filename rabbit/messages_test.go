@@ -11,6 +11,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
 )
 
 func TestHeadersOfEveryTypeSurviveARetry(t *testing.T) {
@@ -61,9 +62,9 @@ func TestHeadersPastTheLibrarysLimitsReachTheHandler(t *testing.T) {
 	topic = uniqueName()
 	must(t, c.EnsureGroup(t.Context(), topic, "g"))
 	operator.send(topic, amqp.Publishing{MessageId: "full", Headers: amqp.Table{"h": strings.Repeat("x", 128<<10-45)}})
-	d, _, err := operator.Get(topic+":g", false)
-	must(t, err)
-	must(t, d.Nack(false, true)) // the broker adds its count to a frame that was full
+	_, r, in := receive(t, url, driver.Intake{Address: driver.Address{Topic: topic, Group: "g"}, Window: 1})
+	in.take(1)
+	must(t, r.Close(t.Context())) // the broker adds its count to a frame that was full
 	attempts = subscribe(t, c, topic, "g", nil)
 	expectIDs(t, attempts, "full")
 	operator.send(topic, amqp.Publishing{MessageId: "many", Headers: many})
