@@ -4,11 +4,13 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/mqtest/internal/tap"
 )
 
@@ -74,15 +76,31 @@ func refusedCommitIsParked(t *trial) {
 	}})
 	g := c.consume(topic, billing, nil)
 	parked := c.consume(mq.ParkedTopic(topic), audit, nil)
-	p := c.joinProducers(topic, &ledger{otherwise: mq.TxCommit})
+	asked, refused := make(chan struct{}), make(chan struct{})
+	announce := sync.OnceFunc(func() { close(asked) })
+	p := c.joinProducersWith(topic, func(ctx context.Context, half *mq.Prepared) (mq.TxState, error) {
+		if half.ID == "raced" {
+			announce()
+			return mq.TxCommit, t.hold(ctx, refused)
+		}
+		return mq.TxCommit, nil
+	})
 
 	// With a delay, no broker uses half messages of its own.
 	t.must(p.send(topic, delayed("sent", time.Millisecond), succeed), "Send")
 	t.wantError(p.prepare(topic, delayed("committed", time.Millisecond)).Commit(t.ctx), mq.ErrRejected, "Commit")
 	p.prepare(topic, delayed("checked", time.Millisecond))
-	parked.await("sent", "committed", "checked")
-	g.expect("sent", "committed", "checked")
-	parked.expectNoMoreThan("sent", "committed", "checked")
+
+	// This commit is refused while the checker is making up its mind.
+	raced := p.prepare(topic, delayed("raced", time.Millisecond))
+	t.until("the checker is asked", func() bool { return wait.Closed(asked) })
+	t.wantError(raced.Commit(t.ctx), mq.ErrRejected, "Commit")
+	close(refused)
+
+	ids := []string{"sent", "committed", "checked", "raced"}
+	parked.await(ids...)
+	g.expect(ids...)
+	parked.expectNoMoreThan(ids...)
 }
 
 func hangingChecksHoldUpNoOther(t *trial) {

@@ -68,6 +68,11 @@ func (x *Tx) call(ctx context.Context, verdict Verdict) error {
 		return err
 	}
 	defer t.leave()
+	t.mu.Lock()
+	if x.verdict == verdict {
+		x.rejected = nil
+	}
+	t.mu.Unlock()
 	return x.decide(ctx, verdict)
 }
 
@@ -89,6 +94,10 @@ func (x *Tx) decide(ctx context.Context, verdict Verdict) error {
 	if err := x.agreesLocked(verdict); err != nil || x.settled {
 		t.mu.Unlock()
 		return err
+	}
+	if rejected := x.rejected; rejected != nil {
+		t.mu.Unlock()
+		return rejected
 	}
 	x.writing = make(chan struct{})
 	t.mu.Unlock()
