@@ -54,7 +54,9 @@ func (c *conn) Groups(ctx context.Context, topic string) ([]string, error) {
 	}
 	t := c.topicFor(driver.Address{Topic: topic})
 	var groups []string
+	exists := false
 	err := t.visit(ctx, func(s *session, _ int) error {
+		exists = true
 		names, err := s.groups(ctx, t.name)
 		for _, name := range names {
 			if name, ours := c.namespace.plain(name); ours && driver.CheckName("group", name) == nil {
@@ -63,6 +65,9 @@ func (c *conn) Groups(ctx context.Context, topic string) ([]string, error) {
 		}
 		return err
 	})
+	if err == nil && !exists {
+		return nil, fmt.Errorf("%w: topic %q", driver.ErrNotFound, topic)
+	}
 	slices.Sort(groups)
 	return slices.Compact(groups), err
 }
@@ -94,7 +99,7 @@ func (c *conn) Stats(ctx context.Context, address driver.Address) (driver.Stats,
 		}
 	}
 	if !exists {
-		ready.Store(0)
+		return driver.Stats{}, fmt.Errorf("%w: group %q of topic %q", driver.ErrNotFound, address.Group, address.Topic)
 	}
 	return driver.Stats{Ready: ready.Load(), InFlight: -1, Delayed: -1, Members: -1}, nil
 }
