@@ -103,8 +103,8 @@ func TestLargeUncopiableMessagesGiveUpTheirBodies(t *testing.T) {
 		}
 		s.deliver(msgs...)
 		synctest.Wait()
-		if s.window < len(msgs)+1 {
-			t.Errorf("the window is %d, with %d held", s.window, len(msgs))
+		if s.currentWindow() < len(msgs)+1 {
+			t.Errorf("the window is %d, with %d held", s.currentWindow(), len(msgs))
 		}
 		time.Sleep(2 * time.Second)
 		synctest.Wait()

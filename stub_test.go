@@ -62,6 +62,12 @@ func (s *stub) current() driver.Inbox {
 	return s.inbox
 }
 
+func (s *stub) currentWindow() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.window
+}
+
 func (s *stub) expect(t *testing.T, what string, tags *[]uint64, want ...uint64) {
 	t.Helper()
 	s.mu.Lock()

@@ -93,15 +93,15 @@ func TestEarlyArrivalsKeepNoOtherMessageWaiting(t *testing.T) {
 		s.deliver(driver.Message{DueAt: due}, driver.Message{DueAt: due})
 		synctest.Wait()
 		s.mu.Lock()
-		if s.window < 4 {
-			t.Errorf("the window is %d, with 2 held", s.window)
+		if s.currentWindow() < 4 {
+			t.Errorf("the window is %d, with 2 held", s.currentWindow())
 		}
 		s.mu.Unlock()
 
 		time.Sleep(5 * time.Second)
 		s.expect(t, "acknowledged", &s.acked, 1, 2)
-		if s.window != 2 {
-			t.Errorf("the window stays at %d", s.window)
+		if s.currentWindow() != 2 {
+			t.Errorf("the window stays at %d", s.currentWindow())
 		}
 	})
 }
