@@ -92,11 +92,9 @@ func TestEarlyArrivalsKeepNoOtherMessageWaiting(t *testing.T) {
 		}, mq.WithMaxInFlight(2))
 		s.deliver(driver.Message{DueAt: due}, driver.Message{DueAt: due})
 		synctest.Wait()
-		s.mu.Lock()
 		if s.currentWindow() < 4 {
 			t.Errorf("the window is %d, with 2 held", s.currentWindow())
 		}
-		s.mu.Unlock()
 
 		time.Sleep(5 * time.Second)
 		s.expect(t, "acknowledged", &s.acked, 1, 2)

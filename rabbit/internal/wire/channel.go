@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -41,7 +42,8 @@ func (c *Conn) open(ctx context.Context, confirm bool) (*Channel, error) {
 			for range cancels {
 				ch.end(ErrCancelled)
 			}
-			ch.end(closeCause(<-closes))
+			closed := <-closes
+			ch.end(cmp.Or(c.Err(), closeCause(closed))) // amqp091 may hear of the connection's end before life does
 		})
 		return ch, c.Err()
 	}, (*Channel).Close)
