@@ -260,7 +260,7 @@ func (o *ordered) closeSource(ctx context.Context, f *source) error {
 	if f.Err() != nil {
 		return nil
 	}
-	f.acknowledgeAll()
+	f.withhold(false)
 	return f.sync(ctx, o.turns.queue)
 }
 

@@ -221,7 +221,7 @@ func (f *source) acknowledgeAll() {
 	f.lateArmed, f.acked = false, time.Now()
 	f.mu.Lock()
 	out := f.settlements[:0]
-	if !f.withheld || f.muted {
+	if !f.withheld { // even when leaving: a consumer that is being cancelled must get no credit
 		out = f.acknowledge(out, true)
 	}
 	f.mu.Unlock()
