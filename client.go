@@ -68,7 +68,9 @@ func OpenDriver(ctx context.Context, d driver.Driver, url string, opts ...Option
 	var conn driver.Conn
 	tries := 0
 	err = driverkit.Retry(ctx, s.openTries, func(ctx context.Context) (err error) {
-		conn, err = d.Open(ctx, s.Config)
+		if s.Username, s.Password, err = s.Login(ctx); err == nil {
+			conn, err = d.Open(ctx, s.Config)
+		}
 		if tries++; driver.Retryable(err) && s.openTries == 0 && backoff.WorthLogging(tries) {
 			s.Logger.Warn("mq: waiting for the broker", "to", s.place(), "error", err)
 		}

@@ -92,8 +92,24 @@ func WithTLS(cfg *tls.Config) Option {
 // auth secret.
 func WithCredentials(user, password string) Option {
 	return func(s *settings) error {
-		s.Username, s.Password = user, driver.NewSecret(password)
+		s.Username, s.Password, s.Credentials = user, driver.NewSecret(password), nil
 		return nil
+	}
+}
+
+// WithCredentialsFunc is [WithCredentials] for a password that is rotated, or a token
+// that expires. get is called for every login, also concurrently, so it should cache
+// what is costly. Its error counts as an outage: the client tries again.
+func WithCredentialsFunc(get func(context.Context) (user, password string, err error)) Option {
+	return func(s *settings) error {
+		s.Credentials = func(ctx context.Context) (string, driver.Secret, error) {
+			user, password, err := get(ctx)
+			if err != nil {
+				err = fmt.Errorf("%w: getting the credentials: %w", ErrUnavailable, err)
+			}
+			return user, driver.NewSecret(password), err
+		}
+		return require(get != nil, "WithCredentialsFunc needs a function")
 	}
 }
 

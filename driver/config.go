@@ -22,15 +22,20 @@ type Config struct {
 	// There may be none. See [WithPort].
 	Hosts []string
 	// Path is what follows the slash after the hosts, unescaped.
-	Path     string
+	Path string
+	// Username and Password are the login as it was at Open. See [Config.Login].
 	Username string
 	Password Secret
+	// Credentials, if set, gives a login that may have changed since.
+	Credentials func(context.Context) (user string, password Secret, err error)
 	// Params holds the URL's values for the driver's own Keys.
 	Params Params
 
 	// TLS is nil unless the user asked for TLS. The driver must then refuse to
 	// go on without it. See [Config.Handshake].
 	TLS *tls.Config
+	// ReloadTLS, if set, gives TLS anew from files that may have been renewed.
+	ReloadTLS func() (*tls.Config, error)
 
 	// DialTimeout bounds connecting and logging in.
 	DialTimeout time.Duration
@@ -77,10 +82,26 @@ func (c *Config) TraitsOf(topic string) Traits {
 	return c.Traits(topic)
 }
 
-// Handshake starts TLS on conn and verifies the server as the host of address,
-// unless the user named another. It closes conn if that fails.
+// Login returns the user and password of the moment. A driver calls it whenever it logs in.
+func (c *Config) Login(ctx context.Context) (user string, password Secret, err error) {
+	if c.Credentials == nil {
+		return c.Username, c.Password, nil
+	}
+	return c.Credentials(ctx)
+}
+
+// Handshake starts TLS on conn, with the certificate files as they are now, and
+// verifies the server as the host of address, unless the user named another. It closes
+// conn if that fails. Every TLS connection of a driver goes through it, HTTP included.
 func (c *Config) Handshake(ctx context.Context, conn net.Conn, address string) (net.Conn, error) {
 	settings := c.TLS.Clone()
+	if c.ReloadTLS != nil {
+		var err error
+		if settings, err = c.ReloadTLS(); err != nil {
+			_ = conn.Close()
+			return nil, fmt.Errorf("%w: %s", ErrUnavailable, err.Error()) // a renewal may be half written
+		}
+	}
 	if settings.ServerName == "" {
 		settings.ServerName, _, _ = net.SplitHostPort(address)
 	}

@@ -158,6 +158,19 @@ type Administrator interface {
 	DeleteTopic(ctx context.Context, topic string) error
 }
 
+// Historian is a [Conn] whose broker keeps messages that have been finished. Where the
+// history begins later than the time given, it is read from its beginning.
+type Historian interface {
+	// DeclareAt is Declare, but a group that it creates starts at the first message
+	// stored at or after start. One that exists is left as it is.
+	DeclareAt(ctx context.Context, group Address, start time.Time) error
+
+	// Seek has a group go on from the first message stored at or after a time, whether
+	// finished or not. mq checks for members beforehand. A group that does not exist
+	// is [ErrNotFound].
+	Seek(ctx context.Context, group Address, to time.Time) error
+}
+
 // Provisioner is a [Conn] for a broker on which an application may lack the
 // right to create what it uses. Without it, mq declares each group.
 type Provisioner interface {

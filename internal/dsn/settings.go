@@ -18,7 +18,7 @@ import (
 )
 
 // adapters says which of our packages registers each scheme.
-var adapters = map[string]string{"mem": "mem", "nsq": "nsq", "amqp": "rabbit", "amqps": "rabbit", "rocketmq": "rocket"}
+var adapters = map[string]string{"mem": "mem", "nsq": "nsq", "amqp": "rabbit", "amqps": "rabbit", "rocketmq": "rocket", "nats": "nats", "kafka": "kafka"}
 
 // commonKeys are the URL keys that mean the same on every broker.
 var commonKeys = []string{
@@ -98,13 +98,23 @@ func readTLS(s *driver.Config) error {
 	case s.TLS == nil:
 		s.TLS = &tls.Config{}
 	}
-	s.TLS.ServerName = cmp.Or(serverName, s.TLS.ServerName)
+	given := s.TLS
+	given.ServerName = cmp.Or(serverName, given.ServerName)
+	s.ReloadTLS = func() (*tls.Config, error) {
+		settings := given.Clone()
+		return settings, loadTLSFiles(settings, ca, cert, key)
+	}
+	s.TLS, err = s.ReloadTLS()
+	return err
+}
+
+func loadTLSFiles(into *tls.Config, ca, cert, key string) error {
 	if ca != "" {
 		pem, err := os.ReadFile(ca)
 		if err != nil {
 			return fmt.Errorf("%w: tls_ca: %w", driver.ErrInvalid, err)
 		}
-		if s.TLS.RootCAs = x509.NewCertPool(); !s.TLS.RootCAs.AppendCertsFromPEM(pem) {
+		if into.RootCAs = x509.NewCertPool(); !into.RootCAs.AppendCertsFromPEM(pem) {
 			return fmt.Errorf("%w: tls_ca: %s holds no PEM certificate", driver.ErrInvalid, ca)
 		}
 	}
@@ -116,7 +126,7 @@ func readTLS(s *driver.Config) error {
 		if err != nil {
 			return fmt.Errorf("%w: tls_cert and tls_key: %w", driver.ErrInvalid, err)
 		}
-		s.TLS.Certificates = []tls.Certificate{pair}
+		into.Certificates = []tls.Certificate{pair}
 	}
 	return nil
 }
