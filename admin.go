@@ -109,6 +109,38 @@ func (c *Client) Purge(ctx context.Context, topic, group string) (purged int, er
 	return purged, c.suggest(ctx, queue, err)
 }
 
+// Rewind has a group get every message stored since a time again, as far as the broker
+// has kept them. Where the group had not come that far, it skips those before. While it
+// has a member that is [ErrInvalid], and without [Capabilities.History] [ErrUnsupported].
+func (c *Client) Rewind(ctx context.Context, topic, group string, to time.Time) error {
+	queue, err := stored.Queue(topic, group)
+	if err != nil {
+		return err
+	}
+	return c.inHistory(ctx, queue, to, func(history driver.Historian, ctx context.Context, queue driver.Address, to time.Time) error {
+		if err := c.refuseMembers(ctx, queue); err != nil {
+			return err
+		}
+		return history.Seek(ctx, queue, to)
+	})
+}
+
+// inHistory places a group at a time.
+func (c *Client) inHistory(ctx context.Context, queue driver.Address, at time.Time, place func(driver.Historian, context.Context, driver.Address, time.Time) error) error {
+	history, ok := c.conn.(driver.Historian)
+	switch {
+	case !ok:
+		return fmt.Errorf("%w: %s keeps no message once it is finished, so it has no history to go back in", ErrUnsupported, c.caps.Broker)
+	case stored.IsDeadLetterTopic(queue.Topic):
+		return fmt.Errorf("%w: a dead-letter topic has one queue for all its readers, which none may move", ErrInvalid)
+	case time.Until(at) > time.Minute: // clocks differ
+		return fmt.Errorf("%w: %s is in the future", ErrInvalid, at.Format(time.RFC3339))
+	case at.Unix() < 0:
+		at = time.Unix(0, 0)
+	}
+	return c.call(ctx, func(ctx context.Context) error { return place(history, ctx, queue, at) })
+}
+
 // DeleteGroup removes a group with its messages, retries and dead letters. While it has
 // a member, which would only create it again, that is [ErrInvalid].
 func (c *Client) DeleteGroup(ctx context.Context, topic, group string) error {

@@ -107,6 +107,8 @@ type Capabilities struct {
 	NativeTransactions bool
 	// Stats says that [Client.Stats] is supported.
 	Stats bool
+	// History says that the broker keeps finished messages, for [WithStartAt] and [Client.Rewind].
+	History bool
 	// MaxHandlerTime is the longest handler timeout that the broker can hold; 0 is unlimited.
 	MaxHandlerTime time.Duration
 	// MaxInFlight is the largest value for [WithMaxInFlight]; 0 is unlimited.
@@ -117,6 +119,7 @@ type Capabilities struct {
 func (c *Client) Capabilities() Capabilities {
 	_, native := c.conn.(driver.Transactor)
 	_, stats := c.conn.(driver.Inspector)
+	_, history := c.conn.(driver.Historian)
 	return Capabilities{
 		Broker:             c.caps.Broker,
 		Version:            c.caps.Version,
@@ -124,6 +127,7 @@ func (c *Client) Capabilities() Capabilities {
 		Ordering:           c.caps.Ordering,
 		NativeTransactions: native,
 		Stats:              stats && !c.caps.NoStats,
+		History:            history,
 		MaxHandlerTime:     consume.MaxHandlerTime(c.caps),
 		MaxInFlight:        c.caps.MaxWindow,
 	}

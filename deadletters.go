@@ -265,23 +265,13 @@ func (c *Client) Move(ctx context.Context, to *Client, topic, group string, opts
 	if err := cmp.Or(err, require(to != nil && (to != c || target != queue), "Move needs another client or group to move to")); err != nil {
 		return 0, err
 	}
-	if _, err := c.statsOf(ctx, queue); errors.Is(err, ErrNotFound) && !s.Follow || c.lacks(ctx, queue) {
+	if _, err := c.statsOf(ctx, queue); errors.Is(err, ErrNotFound) {
 		return 0, fmt.Errorf("%w: %w", ErrInvalid, c.suggest(ctx, queue, ErrNotFound))
 	}
 	s.Visit = func(ctx context.Context, m *driver.Message) (bool, error) {
 		return s.Copy(ctx, to.publisher, &driver.Outgoing{Message: *m, To: target})
 	}
 	return s.Run(ctx)
-}
-
-// lacks reports whether the broker lists a topic's groups, and has nothing for this one.
-func (c *Client) lacks(ctx context.Context, queue driver.Address) bool {
-	groups, err := c.groupsOf(ctx, queue.Topic)
-	if ifFound(err) != nil || slices.Contains(groups, queue.Group) || stored.IsDeadLetterTopic(queue.Topic) {
-		return false
-	}
-	stats, err := c.statsOf(ctx, queue) // messages can wait for a group that has not subscribed yet
-	return ifFound(err) == nil && stats.Ready <= 0 && stats.Delayed <= 0
 }
 
 func (c *Client) scanOf(queue driver.Address, concurrency int) *scan.Scan {

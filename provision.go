@@ -57,6 +57,12 @@ func (c *Client) Provision(ctx context.Context, needs Needs) error {
 	if err != nil {
 		return err
 	}
+	for _, sub := range slices.Concat(needs.Subscribe, needs.Respond) {
+		cfg, _ := subscriptionOf(sub.Topic, sub.Group, sub.Options) // usageOf has checked it
+		if err := c.placeIfNew(ctx, cfg); err != nil {
+			return err
+		}
+	}
 	return c.call(ctx, func(ctx context.Context) error { return c.provisioner().Provision(ctx, usage) })
 }
 

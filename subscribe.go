@@ -33,12 +33,24 @@ func (c *Client) Subscribe(ctx context.Context, topic, group string, h Handler, 
 
 func (c *Client) subscribe(ctx context.Context, cfg consume.Config) (Subscription, error) {
 	cfg.Hooks = c.settings.hooksFor(cfg.Queue.Topic, cfg.Group)
-	s, err := c.subscribeIn(&c.handlers)(ctx, cfg)
+	var s *consume.Subscription
+	err := c.placeIfNew(ctx, cfg)
+	if err == nil {
+		s, err = c.subscribeIn(&c.handlers)(ctx, cfg)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("subscribe to %s as %s: %w", cfg.Queue.Topic, cfg.Group, err)
 	}
 	c.settings.subscribed(cfg.Queue.Topic, cfg.Group)
 	return subscription{s}, nil
+}
+
+// placeIfNew carries out WithStartAt. A subscription that will be refused makes no group.
+func (c *Client) placeIfNew(ctx context.Context, cfg consume.Config) error {
+	if err := cfg.Fit(c.caps); err != nil || cfg.StartAt.IsZero() {
+		return err
+	}
+	return c.inHistory(ctx, cfg.Queue, cfg.StartAt, driver.Historian.DeclareAt)
 }
 
 func subscriptionOf(topic, group string, opts []SubscribeOption) (consume.Config, error) {
@@ -151,6 +163,16 @@ func WithLimiter(l Limiter) SubscribeOption {
 	return func(s *consume.Config) error {
 		s.Limiter = l
 		return require(l != nil, "WithLimiter needs a limiter")
+	}
+}
+
+// WithStartAt has a new group begin with the messages stored since start, as far as the
+// broker has kept them. A group that exists goes on where it was: see [Client.Rewind].
+// Without [Capabilities.History] it is [ErrUnsupported].
+func WithStartAt(start time.Time) SubscribeOption {
+	return func(s *consume.Config) error {
+		s.StartAt = start
+		return require(!start.IsZero(), "WithStartAt needs a time; time.Unix(0, 0) takes all that the broker has")
 	}
 }
 

@@ -20,6 +20,8 @@ var operateChecks = []check{
 	{"24_StatsCountMembersAndRetries", administered(statsCountMembersAndRetries)},
 	{"PurgeEmptiesOneGroup", administered(purgeEmptiesOneGroup)},
 	{"DeletingLeavesNothing", administered(deletingLeavesNothing)},
+	{"NewGroupStartsAtATime", newGroupStartsAtATime},
+	{"RewindRepeatsFromATime", rewindRepeatsFromATime},
 	{"ProvisionMakesGroups", provisionMakesGroups},
 	{"StatsCountABacklog", statsCountABacklog},
 }

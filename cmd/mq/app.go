@@ -94,7 +94,7 @@ so a URL with a password belongs in MQ_URL.
 	root.PersistentFlags().BoolVar(&a.json, "json", false, "print one JSON object a line")
 	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
 	root.AddCommand(a.pubCommand(), a.subCommand(), a.pingCommand(), a.topicsCommand(), a.statsCommand(), a.peekCommand(),
-		a.dlqCommand(), a.purgeCommand(), a.deleteCommand(), a.moveCommand(), a.exporterCommand(), a.benchCommand(), a.provisionCommand())
+		a.dlqCommand(), a.purgeCommand(), a.rewindCommand(), a.deleteCommand(), a.moveCommand(), a.exporterCommand(), a.benchCommand(), a.provisionCommand())
 	return root
 }
 

@@ -48,3 +48,9 @@ func (a *age) Set(text string) error {
 	*a = age(d * unit)
 	return nil
 }
+
+// parseTime reads RFC 3339, also with a space before the hour. The zone is needed,
+// since a server's is seldom its operator's.
+func parseTime(text string) (time.Time, error) {
+	return time.Parse(time.RFC3339, strings.ToUpper(strings.Replace(strings.TrimSpace(text), " ", "T", 1)))
+}

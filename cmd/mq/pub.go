@@ -7,7 +7,6 @@ import (
 	"io"
 	"os"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -100,7 +99,7 @@ func (f *pubFlags) completeMessage(topic string) (err error) {
 		return usageError("--delay is negative")
 	}
 	if f.at != "" {
-		if f.message.DeliverAt, err = time.Parse(time.RFC3339, strings.Replace(strings.TrimSpace(f.at), " ", "T", 1)); err != nil {
+		if f.message.DeliverAt, err = parseTime(f.at); err != nil {
 			return usageError("--at %q: write a date, a time and a zone, as in 2030-01-31T09:00:00Z or 2030-01-31T09:00:00+01:00", f.at)
 		}
 	}

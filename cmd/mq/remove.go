@@ -40,6 +40,43 @@ func (a *app) purgeCommand() *cobra.Command {
 	})
 }
 
+func (a *app) rewindCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "rewind TOPIC GROUP",
+		Short: "Have a group get its messages since some time again",
+		Long: `Have a group get every message stored since some time again, on a broker that keeps
+history. Where the group had not come that far, it skips those before.`,
+		Example: `  mq rewind orders billing --by 2h
+  mq rewind orders billing --to 2030-01-31T09:00:00+01:00 --yes`,
+		Args: cobra.ExactArgs(2),
+	}
+	var (
+		by age
+		to time.Time
+	)
+	cmd.Flags().Var(&by, "by", "go back this far, such as 90m or 2d")
+	cmd.Flags().Func("to", "go back to this `TIME`, with its zone", func(text string) (err error) {
+		if to, err = parseTime(text); err != nil {
+			return errors.New("it needs a time with its zone, such as 2030-01-31T09:00:00+01:00")
+		}
+		return nil
+	})
+	cmd.MarkFlagsMutuallyExclusive("by", "to")
+	cmd.MarkFlagsOneRequired("by", "to")
+	return a.removal(cmd, func(topic string, stats []mq.GroupStats) string {
+		if by > 0 {
+			to = time.Now().Add(-time.Duration(by))
+		}
+		return fmt.Sprintf("This has group %s of topic %s handle all since %s again, and skip any of its %s that came before.",
+			stats[0].Group, topic, formatTime(to), counted(stats[0].Ready, "ready message"))
+	}, func(ctx context.Context, client *mq.Client, args []string) error {
+		if err := client.Rewind(ctx, args[0], args[1], to); err != nil {
+			return err
+		}
+		return a.printResult(map[string]time.Time{"rewound_to": to}, []string{"Rewound group " + args[1] + " to " + formatTime(to) + "."})
+	})
+}
+
 // deleteCommand has the kind spelt out, so that a script's missing argument cannot widen it.
 func (a *app) deleteCommand() *cobra.Command {
 	group := a.removal(&cobra.Command{

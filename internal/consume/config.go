@@ -54,6 +54,8 @@ type Config struct {
 	Mode  driver.Mode
 	Guest bool
 	Tags  []string
+	// StartAt is where the group starts if it is new.
+	StartAt time.Time
 	// Raw has every message handed over as it comes, due or not.
 	Raw  bool
 	Pass string
@@ -103,6 +105,8 @@ func (c *Config) Fit(caps driver.Capabilities) error {
 	switch {
 	case c.Mode == driver.Ordered && !caps.Ordering:
 		return fmt.Errorf("%w: %s cannot keep messages in order", driver.ErrUnsupported, caps.Broker)
+	case c.Mode == driver.Private && !c.StartAt.IsZero():
+		return fmt.Errorf("%w: WithStartAt needs a group, and WithBroadcast makes none", driver.ErrInvalid)
 	case c.Mode == driver.Ordered && c.KeyConcurrency > 1:
 		return fmt.Errorf("%w: WithOrdering runs one message of a key at a time, so it takes no higher WithKeyConcurrency", driver.ErrInvalid)
 	case c.MaxInFlight > 0 && c.MaxInFlight < c.BatchSize:

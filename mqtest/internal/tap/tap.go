@@ -33,7 +33,7 @@ type Hooks struct {
 }
 
 // Driver returns d with hooks in the way. It keeps d's optional interfaces, but
-// for [driver.Provisioner], [driver.Browser] and [driver.Administrator].
+// for [driver.Provisioner], [driver.Browser], [driver.Administrator] and [driver.Historian].
 func Driver(d driver.Driver, hooks Hooks) driver.Driver {
 	return tapped{d, &hooks}
 }
