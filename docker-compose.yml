@@ -77,6 +77,15 @@ services:
       test: sh mqadmin topicRoute -n namesrv:9876 -t TBW102 | grep -q 18911
       timeout: 30s
 
+  nats:
+    image: nats:2.15.3-alpine
+    command: --jetstream --store_dir /data --http_port 8222
+    ports:
+      - "127.0.0.1:18222:4222"
+    healthcheck:
+      <<: *health
+      test: wget -q -O /dev/null http://127.0.0.1:8222/healthz
+
   postgres:
     image: postgres:15.14
     command: postgres -c max_connections=300

@@ -26,11 +26,19 @@ const (
 // faultKind is one way to disturb a run.
 type faultKind struct {
 	name string
-	// share is how many of 100 faults are of this kind, on NSQ, RabbitMQ and RocketMQ.
+	// share is how many of 100 faults are of this kind, in each of the [columns].
 	share [3]int
 	// seconds is roughly how long it takes there, which sets the pace of the traffic.
 	seconds [3]int
 	strike  func(*run, context.Context) error
+}
+
+// columns says which mix of faults a broker gets: that for nodes that confirm from
+// memory, for a replicated cluster, or for RocketMQ.
+var columns = map[testbroker.Name]int{
+	testbroker.NSQ:    0,
+	testbroker.Rabbit: 1,
+	testbroker.Rocket: 2,
 }
 
 const brokerKill = "broker-kill"
@@ -56,8 +64,8 @@ var faultKinds = []faultKind{
 // schedule returns a run's faults and about how long they take. Each hundred has
 // every kind's exact share, in an order that the seed gives.
 func (p plan) schedule(name testbroker.Name) (kinds []faultKind, length time.Duration, err error) {
-	column := slices.Index([]testbroker.Name{testbroker.NSQ, testbroker.Rabbit, testbroker.Rocket}, name)
-	if column < 0 {
+	column, known := columns[name]
+	if !known {
 		return nil, 0, errors.New("not a broker")
 	}
 	var hundred []faultKind

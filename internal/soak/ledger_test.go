@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/mq/mq"
-	"github.com/mq/mq/internal/testbroker"
 )
 
 // A soak that passes proves something only if its ledger can fail.
@@ -122,7 +121,7 @@ func TestThePoisonMustGoAlone(t *testing.T) {
 }
 
 func TestEverySeedStartsWithAnOutageAndDealsEveryShare(t *testing.T) {
-	for column, name := range []testbroker.Name{testbroker.NSQ, testbroker.Rabbit, testbroker.Rocket} {
+	for name, column := range columns {
 		for seed := range uint64(20) {
 			schedule, _, err := plan{seed: seed, faults: 100}.schedule(name)
 			if err != nil || schedule[0].name != "broker-restart" {

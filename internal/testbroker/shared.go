@@ -103,6 +103,12 @@ func (l local) describe(ctx context.Context, name Name) (nodes []*Node, url stri
 			return nil, "", err
 		}
 		return c.nodes(), c.URL, nil
+	case NATS:
+		servers, err := newNATS(place, 1, NATSOptions{})
+		if err != nil {
+			return nil, "", err
+		}
+		return []*Node{servers[0].Node}, servers[0].URL, nil
 	default:
 		describe := map[Name]func(context.Context, placer) (*Database, error){Postgres: newPostgres, MariaDB: newMariaDB}[name]
 		db, err := describe(ctx, place)
