@@ -132,6 +132,7 @@ func (c *Client) edit(turn *sync.Mutex, m *driver.Message, edits []func(*Message
 		return err
 	}
 	edited.ID, edited.Timestamp, edited.Headers = cmp.Or(edited.ID, m.ID), m.Timestamp, stored.With(kept, edited.Headers)
+	edited.Native = m.Native
 	*m = edited.Message
 	return nil
 }

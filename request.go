@@ -58,8 +58,9 @@ func (c *Client) Request(ctx context.Context, topic string, msg Message) (reply 
 
 // Respond is [Client.Subscribe] for a topic of requests. A request may be delivered
 // twice, like any message. One whose deadline has passed, by this machine's clock,
-// is logged and finished unseen. A message that is not a request is handled as by a
-// [Handler], and its reply is dropped.
+// is logged and finished unseen. A plain client's request, such as one with AMQP's
+// reply-to, is answered in that client's way. A message that is not a request is handled
+// as by a [Handler], and its reply is dropped.
 //
 // [Middleware] wraps r, and its errors reach the requester too. Replies pass
 // through no middleware on either side.

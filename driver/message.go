@@ -40,6 +40,21 @@ type Message struct {
 
 	// Attempts is how many attempts the message has used up.
 	Attempts int
+
+	// Native is nil unless a driver set it on delivery.
+	Native Native
+}
+
+// Native is what a plain client's message has beyond the fields of [Message], such as a
+// priority, the types of its headers or its compression. mq never looks inside. It keeps
+// it on each copy (a retry, dead letter, redrive or move), for the driver to store again.
+//
+// A driver ignores a type that is not its own, as after a move from another broker. Where
+// the Message has come to differ, through an edit or mq's own headers, the Message wins.
+// A Native is never changed once delivered.
+type Native interface {
+	// Size is about how many bytes of memory it holds.
+	Size() int
 }
 
 // Size is the measure that [Capabilities.MaxSize] limits.

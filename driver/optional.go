@@ -51,6 +51,17 @@ type Addressee interface {
 	Addressable() bool
 }
 
+// Replier is a [Conn] whose broker's plain clients have their own way to ask for a reply.
+// Without it, only mq's requests are answered.
+type Replier interface {
+	// WantsReply reports whether a message says where a reply is to go.
+	WantsReply(request *Message) bool
+
+	// Reply sends reply there, with whatever ties it to the request. A requester that
+	// has gone is no error, and the others mean the same as [Outgoing.Err].
+	Reply(ctx context.Context, request, reply *Message) error
+}
+
 // Rewinder is an [Ordered] [Receiver] whose broker has a [Capabilities.MaxHold].
 // Without it, mq gets new leases by closing the receiver, and another member may
 // take over in the middle of a retry's delay.

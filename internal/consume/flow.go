@@ -197,7 +197,7 @@ func (s *Subscription) fitSizesLocked() {
 
 // overflowsLocked counts an arrival, and reports whether it would wait with no room left.
 func (s *Subscription) overflowsLocked(l *lease) bool {
-	size := l.Size() + leaseBytes
+	size := l.footprint()
 	s.arrivedSince, s.bytesSince = s.arrivedSince+1, s.bytesSince+size
 	startsNow := s.BatchSize == 0 && s.attempts.Len()+s.ready.Len() < s.slotsLocked() && !s.keyIsFullLocked(l.Key) && !l.DueAt.After(l.received)
 	if startsNow {

@@ -72,6 +72,14 @@ func (l *lease) recycle() {
 	spareLeases.Put(l)
 }
 
+// footprint is the memory that l holds.
+func (l *lease) footprint() int {
+	if l.Native != nil {
+		return l.Size() + l.Native.Size() + leaseBytes
+	}
+	return l.Size() + leaseBytes
+}
+
 // handlerBody returns a body that a handler may keep or change without harm to a retry.
 // The backup is made only now, so that there are few and they stay in the cache.
 func (l *lease) handlerBody() []byte {
@@ -88,7 +96,7 @@ func (l *lease) dropBody() {
 	if l.backup != nil {
 		l.backup.Free()
 	}
-	l.backup, l.Body, l.bodyDropped = nil, nil, true
+	l.backup, l.Body, l.Native, l.bodyDropped = nil, nil, nil, true
 }
 
 func (l *lease) unstarted() bool { return l.attempt == nil && l.copy == nil }
@@ -100,7 +108,7 @@ func (s *Subscription) holdUntilLocked(l *lease, until time.Time, then func()) {
 	if l.hold = h; l.bodyDropped {
 		s.countBytesLocked(l, 0)
 	} else {
-		s.countBytesLocked(l, l.Size()+leaseBytes)
+		s.countBytesLocked(l, l.footprint())
 	}
 	s.setAsideLocked(l, l.bodyDropped || s.Mode == driver.Ordered || s.canHoldAsideLocked())
 	if !until.IsZero() {

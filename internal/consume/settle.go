@@ -146,7 +146,7 @@ func (s *Subscription) replaceLocked(l *lease, out *driver.Outgoing) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if l.copy != nil && s.canHoldAsideLocked() {
-			s.countBytesLocked(l, l.Size()+leaseBytes)
+			s.countBytesLocked(l, l.footprint())
 			s.setAsideLocked(l, true)
 		}
 	})

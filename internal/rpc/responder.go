@@ -12,6 +12,7 @@ import (
 	"github.com/mq/mq/internal/consume"
 	"github.com/mq/mq/internal/publish"
 	"github.com/mq/mq/internal/stored"
+	"github.com/mq/mq/internal/wait"
 )
 
 var errNoReply = errors.New("it gave the request up")
@@ -36,7 +37,10 @@ type Responder struct {
 func (r *Responder) Handle(a *consume.Attempt, request *driver.Message) consume.Outcome {
 	id, deadline := request.Headers[stored.RequestID], stored.ParseTime(request.Headers[stored.RequestDeadline])
 	if id == "" {
-		return r.Work(a, a, request).Outcome
+		if replier, ok := r.Publisher.Conn.(driver.Replier); !ok || !replier.WantsReply(request) {
+			return r.Work(a, a, request).Outcome
+		}
+		deadline = cmp.Or(stored.ParseTime(request.Headers[stored.Expires]), time.Now().Add(consume.MaxDelay)) // it names none
 	}
 	if late := time.Since(deadline); late >= 0 {
 		a.Log().Warn("mq: request dropped; its deadline has passed", "id", request.ID, "late", late)
@@ -101,6 +105,12 @@ func errorReply(err error) driver.Message {
 }
 
 func (r *Responder) send(ctx context.Context, request *driver.Message, reply driver.Message) error {
+	if replier, ok := r.Publisher.Conn.(driver.Replier); ok && request.Headers[stored.RequestID] == "" {
+		ctx, cancel := context.WithTimeout(ctx, wait.CallTimeout)
+		defer cancel()
+		_, err := publish.Persist(ctx, func(ctx context.Context) error { return replier.Reply(ctx, request, &reply) })
+		return err
+	}
 	reply.Headers = stored.With(reply.Headers, map[string]string{stored.RequestID: request.Headers[stored.RequestID]})
 	to := driver.Address{Topic: stored.Replies(r.Topic).Topic}
 	if from := request.Headers[stored.RequestFrom]; driver.CheckName("label", from) == nil {
