@@ -115,6 +115,15 @@ func (c *Config) Handshake(ctx context.Context, conn net.Conn, address string) (
 	return secure, nil
 }
 
+// DialTLS is Dial and then [Config.Handshake].
+func (c *Config) DialTLS(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := c.Dial(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return c.Handshake(ctx, conn, address)
+}
+
 // Reconnect logs that the connection to what was lost through cause, and calls
 // connect with backoff until it succeeds. It fails only when ctx ends.
 func (c *Config) Reconnect(ctx context.Context, what string, cause error, connect func(context.Context) error) error {

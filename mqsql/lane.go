@@ -71,9 +71,9 @@ func (l *lane) publish(ctx context.Context, stop <-chan struct{}, producer mq.Pr
 
 // pipelining returns producer's client, if that can have many rows of one key under
 // way without storing one after an earlier one has failed. A RabbitMQ queue at its
-// length limit refuses one message and takes the next, and NSQ's batches keep no order.
+// length limit refuses one message and takes the next.
 func pipelining(producer mq.Producer) *mq.Client {
-	if client, ok := producer.(*mq.Client); ok && slices.Contains([]string{"RocketMQ", "mem"}, client.Capabilities().Broker) {
+	if client, ok := producer.(*mq.Client); ok && slices.Contains([]string{"NSQ", "RocketMQ", "mem"}, client.Capabilities().Broker) {
 		return client
 	}
 	return nil

@@ -66,24 +66,30 @@ func TestARowThatFailsAmidItsKeyIsNotOvertaken(t *testing.T) {
 }
 
 func TestAKeyNeedsNoRoundTripForEachRow(t *testing.T) {
-	on(t, sqlite, func(r *rig) {
-		var unconfirmed atomic.Int64
-		var overlapped atomic.Bool
-		client := r.client(testbroker.URL(r, testbroker.Rocket), mq.WithPublishMiddleware(func(context.Context, string, *mq.Message) (func(error), error) {
-			if unconfirmed.Add(1) > 100 {
-				overlapped.Store(true)
+	t.Parallel()
+	for _, broker := range []testbroker.Name{testbroker.NSQ, testbroker.Rocket} {
+		t.Run(string(broker), func(t *testing.T) {
+			t.Parallel()
+			r, topic := newRig(t, mqsql.SQLite), "outbox-"+mq.NewID()
+			var unconfirmed atomic.Int64
+			var overlapped atomic.Bool
+			client := r.client(testbroker.URL(r, broker), mq.WithPublishMiddleware(func(context.Context, string, *mq.Message) (func(error), error) {
+				if unconfirmed.Add(1) > 100 {
+					overlapped.Store(true)
+				}
+				return func(error) { unconfirmed.Add(-1) }, nil
+			}))
+			msgs, ids := series("k", 5000)
+			r.enqueue(topic, msgs...)
+			if client.Capabilities().Ordering {
+				defer r.wantInOrder(r.subscribeInOrder(client, topic), ids)
 			}
-			return func(error) { unconfirmed.Add(-1) }, nil
-		}))
-		topic := "outbox-" + mq.NewID()
-		got := r.subscribeInOrder(client, topic)
-		msgs, ids := series("k", 5000)
-		r.enqueue(topic, msgs...)
-		r.relay(r.store, client)
-		if r.wantInOrder(got, ids); !overlapped.Load() {
-			r.Error("there were never over 100 rows under way")
-		}
-	})
+			r.relay(r.store, client)
+			if r.awaitOutbox(0); !overlapped.Load() {
+				r.Error("there were never over 100 rows under way")
+			}
+		})
+	}
 }
 
 func TestARowThatIsTooLargeIsNotOvertaken(t *testing.T) {

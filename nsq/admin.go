@@ -87,7 +87,7 @@ func (c *conn) delete(ctx context.Context, q queue) error {
 	}
 	c.forget(q)
 	err := driverkit.Each(c.lookupds, func(_ int, server url.URL) error {
-		return ignoreNotFound(c.web.post(ctx, server, path, q.query(), c.lookupdToken))
+		return ignoreNotFound(c.web.post(ctx, server, path, c.queryFor(q), c.lookupdToken))
 	})
 	if err != nil {
 		return err
@@ -97,7 +97,7 @@ func (c *conn) delete(ctx context.Context, q queue) error {
 
 // command has one nsqd act on a topic or channel, if it has it.
 func (c *cluster) command(ctx context.Context, server url.URL, path string, q queue) error {
-	return ignoreNotFound(c.web.post(ctx, server, path, q.query(), driver.Secret{}))
+	return ignoreNotFound(c.web.post(ctx, server, path, c.queryFor(q), driver.Secret{}))
 }
 
 func ignoreNotFound(err error) error {
@@ -107,4 +107,6 @@ func ignoreNotFound(err error) error {
 	return err
 }
 
-func (q queue) query() url.Values { return url.Values{"topic": {q.topic}, "channel": {q.channel}} }
+func (s *settings) queryFor(q queue) url.Values {
+	return url.Values{"topic": {s.topics.Native(q.topic)}, "channel": {q.channel}}
+}

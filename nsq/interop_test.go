@@ -166,3 +166,30 @@ func TestMessagesTooLargeToCopyStopNothing(t *testing.T) {
 		}
 	}
 }
+
+func TestAliasReachesAnEphemeralTopic(t *testing.T) {
+	t.Parallel()
+	n := testbroker.StartNSQD(t)
+	client := open(t, n.URL+"?bare=true&topics=live:ticks%23ephemeral&nsqd_http="+n.HTTPAddr)
+	ours := make(arrivals, 10)
+	_, err := client.Subscribe(t.Context(), "live", "ours", mq.HandlerFunc(func(ctx context.Context, d *mq.Delivery) error {
+		if d.Attempts == 1 {
+			return mq.RetryAfter(time.Millisecond, errors.New("no luck"))
+		}
+		return ours.HandleMessage(ctx, d)
+	}))
+	must(t, err)
+	must(t, client.EnsureGroup(t.Context(), "live", "theirs"))
+	theirs := consumeStock(t, n.Addr, "ticks#ephemeral", "theirs")
+
+	must(t, publishStock(n.Addr, "ticks#ephemeral", []byte("theirs")))
+	publish(t, client, "live", "ours")
+	ours.expect(t, "theirs", "ours")
+	theirs.expect(t, "theirs", "ours")
+
+	topics, err := client.Topics(t.Context())
+	stats, statsErr := client.Stats(t.Context(), "live")
+	if must(t, errors.Join(err, statsErr)); !slices.Equal(topics, []string{"live"}) || len(stats) != 2 {
+		t.Errorf("topics %q, with groups %+v", topics, stats)
+	}
+}

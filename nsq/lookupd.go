@@ -60,8 +60,10 @@ func (c *cluster) listNodes(ctx context.Context) (map[string]*listing, error) {
 			nodes[address] = &listing{&url.URL{Scheme: "http", Host: hostPort(p.Host, p.HTTPPort)}, map[string]bool{}}
 		}
 		topics := nodes[address].topics
-		for i, topic := range p.Topics {
-			topics[topic] = topics[topic] || i < len(p.Tombstones) && p.Tombstones[i]
+		for i, native := range p.Topics {
+			if topic, reachable := c.topics.Alias(native); reachable {
+				topics[topic] = topics[topic] || i < len(p.Tombstones) && p.Tombstones[i]
+			}
 		}
 	}
 	return nodes, err
@@ -74,7 +76,7 @@ func (c *cluster) listChannels(ctx context.Context, topic string) []string {
 	}
 	ctx, cancel := context.WithTimeout(ctx, stragglerWait)
 	defer cancel()
-	reply, err := c.askLookupds(ctx, "channels", url.Values{"topic": {topic}})
+	reply, err := c.askLookupds(ctx, "channels", url.Values{"topic": {c.topics.Native(topic)}})
 	if err != nil {
 		c.lookupdDown.Store(true) // until poll, which also reports it, finds otherwise
 	}

@@ -100,7 +100,7 @@ func (n *node) subscribe(ctx context.Context, login wire.Login, q queue) (*wire.
 	if err != nil {
 		return nil, err
 	}
-	if err := socket.Subscribe(ctx, q.topic, q.channel); err != nil {
+	if err := socket.Subscribe(ctx, n.settings.topics.Native(q.topic), q.channel); err != nil {
 		socket.Close()
 		return nil, fmt.Errorf("%v: subscribe to topic %s, channel %s: %w", n, q.topic, q.channel, err)
 	}

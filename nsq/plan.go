@@ -117,10 +117,10 @@ func (p *plan) encode(n *node) bool {
 	maxBody := min(n.limits[wire.MaxBodySize].Load(), maxCommand)
 	for start := 0; start < len(p.entries); {
 		run := sharingCommand(p.entries[start:], maxBody)
-		if first := run[0]; len(run) == 1 {
-			p.request.Publish(first.topic, first.delay, p.heads[first.headAt:first.headTo], first.message.Body)
+		if first, topic := run[0], n.settings.topics.Native(run[0].topic); len(run) == 1 {
+			p.request.Publish(topic, first.delay, p.heads[first.headAt:first.headTo], first.message.Body)
 		} else {
-			p.request.Begin(first.topic, len(run))
+			p.request.Begin(topic, len(run))
 			for _, e := range run {
 				p.request.Add(p.heads[e.headAt:e.headTo], e.message.Body)
 			}

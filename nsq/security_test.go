@@ -1,13 +1,18 @@
 package nsq_test
 
 import (
+	"context"
 	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/nsqio/nsq/nsqd"
@@ -132,4 +137,36 @@ func TestAuthSecret(t *testing.T) {
 		must(t, allowed[i].Wait(t.Context()))
 	}
 	got.expect(t, bodies...)
+}
+
+func TestRenewedSecretAndCertificatesAreUsedAtTheNextDial(t *testing.T) {
+	t.Parallel()
+	before, after := testbroker.NewCA(t), testbroker.NewCA(t)
+	dir := t.TempDir()
+	install := func(ca *testbroker.CA) {
+		for name, from := range map[string]string{"ca": ca.File, "cert": ca.Client.CertFile, "key": ca.Client.KeyFile} {
+			pem, err := os.ReadFile(from)
+			must(t, errors.Join(err, os.WriteFile(filepath.Join(dir, name), pem, 0o600)))
+		}
+	}
+	mutual := func(o *nsqd.Options) { o.TLSClientAuthPolicy = "require-verify" }
+	old := testbroker.StartNSQD(t, before.SecureNSQD, mutual)
+	renewed := testbroker.StartNSQD(t, after.SecureNSQD, mutual, demandSecret(t, ".*"))
+
+	var rotated atomic.Bool
+	install(before)
+	client := open(t, fmt.Sprintf("%s?tls_ca=%[2]s/ca&tls_cert=%[2]s/cert&tls_key=%[2]s/key", old.URL, dir),
+		mq.WithCredentialsFunc(func(context.Context) (string, string, error) {
+			return "", map[bool]string{false: "expired", true: secret}[rotated.Load()], nil
+		}),
+		mq.WithDialer(func(ctx context.Context, network, address string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, network, map[bool]string{false: address, true: renewed.Addr}[rotated.Load()])
+		}))
+	got := subscribe(t, client, "t", "g")
+
+	install(after)
+	rotated.Store(true)
+	must(t, old.Kill())
+	publish(t, client, "t", "after")
+	got.expect(t, "after")
 }

@@ -9,7 +9,10 @@ import (
 	"strings"
 	"time"
 
+	gonsq "github.com/nsqio/go-nsq"
+
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/nsq/internal/wire"
 )
 
@@ -29,7 +32,7 @@ const (
 
 var keys = []string{
 	keyLookupd, keyLookupdPoll, keyLookupdToken, keyNSQDHTTP, keyAuthSecret, keyBare, keyBroadcastOnly,
-	keyMaxMsgSize, keyMaxBodySize, keyMaxReqTimeout, keyOutputBuffer,
+	keyMaxMsgSize, keyMaxBodySize, keyMaxReqTimeout, keyOutputBuffer, driverkit.KeyTopics,
 }
 
 // What NSQ's servers use unless they are told otherwise.
@@ -55,9 +58,10 @@ type settings struct {
 	lookupds     []url.URL
 	lookupdPoll  time.Duration
 	lookupdToken driver.Secret
-	secret       driver.Secret
 	bare         bool
 
+	// topics are translated at the wire, so all else has the program's names.
+	topics        driverkit.Aliases
 	broadcastOnly []string // patterns for the topics that keep nothing for a group
 
 	maxMsgSize    int // 0 to ask nsqd
@@ -73,9 +77,9 @@ func readSettings(cfg driver.Config) (*settings, error) {
 			s.nsqds = append(s.nsqds, address)
 		}
 	}
-	var errs [10]error
+	var errs [11]error
 	p := cfg.Params
-	s.secret, errs[0] = readSecret(cfg)
+	s.Password, errs[0] = readSecret(cfg)
 	s.lookupds, errs[1] = s.readLookupds()
 	s.nsqdHTTP, errs[2] = s.readNSQDHTTP()
 	s.lookupdPoll, errs[3] = p.Duration(keyLookupdPoll, time.Second)
@@ -85,6 +89,7 @@ func readSettings(cfg driver.Config) (*settings, error) {
 	s.maxReqTimeout, errs[7] = p.Duration(keyMaxReqTimeout, stockMaxReqTimeout)
 	s.outputBuffer, errs[8] = p.Int(keyOutputBuffer, defaultOutputBuffer, 64, 16<<20)
 	s.broadcastOnly, errs[9] = readTopicPatterns(p, keyBroadcastOnly)
+	s.topics, errs[10] = driverkit.ReadAliases(p, driverkit.KeyTopics, gonsq.IsValidTopicName)
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
@@ -172,5 +177,5 @@ func readEndpoints(params driver.Params, key, scheme string, port int) ([]url.UR
 }
 
 func (s *settings) login() wire.Login {
-	return wire.Login{Config: s.Config, Secret: s.secret}
+	return wire.Login{Config: s.Config}
 }

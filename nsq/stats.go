@@ -114,10 +114,16 @@ func (c *cluster) askStats(topic string) func(context.Context, url.URL) ([]topic
 	type reply struct {
 		Topics []topicStats `json:"topics"`
 	}
-	query := url.Values{"format": {"json"}, "topic": {topic}, "include_clients": {"false"}, "include_mem": {"false"}}
+	query := url.Values{"format": {"json"}, "topic": {c.topics.Native(topic)}, "include_clients": {"false"}, "include_mem": {"false"}}
 	return func(ctx context.Context, server url.URL) ([]topicStats, error) {
 		r, err := getJSON[reply](ctx, c.web, server, "stats", query, driver.Secret{})
-		return r.Topics, err
+		var topics []topicStats
+		for _, t := range r.Topics {
+			if name, reachable := c.topics.Alias(t.Name); reachable {
+				topics = append(topics, topicStats{name, t.Depth, t.Channels})
+			}
+		}
+		return topics, err
 	}
 }
 

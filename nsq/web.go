@@ -2,7 +2,6 @@ package nsq
 
 import (
 	"context"
-	"crypto/tls"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -27,20 +26,11 @@ type web struct {
 }
 
 func newWeb(cfg *driver.Config) *web {
-	var secure *tls.Config
+	transport := &http.Transport{DialContext: cfg.Dial, TLSHandshakeTimeout: cfg.DialTimeout, IdleConnTimeout: time.Minute}
 	if cfg.TLS != nil {
-		secure = cfg.TLS.Clone()
+		transport.DialTLSContext = cfg.DialTLS
 	}
-	return &web{
-		transport: &http.Transport{
-			DialContext:         cfg.Dial,
-			TLSClientConfig:     secure,
-			TLSHandshakeTimeout: cfg.DialTimeout,
-			IdleConnTimeout:     time.Minute,
-		},
-		timeout: cfg.WriteTimeout,
-		hasTLS:  cfg.TLS != nil,
-	}
+	return &web{transport: transport, timeout: cfg.WriteTimeout, hasTLS: cfg.TLS != nil}
 }
 
 // getJSON decodes the reply to a GET. token, if any, is sent as a bearer token.

@@ -161,9 +161,12 @@ func checkKeys(params driver.Params, known []string) error {
 	return nil
 }
 
-// Nearest returns the choice that is most like word.
+// Nearest returns the choice that is most like word. Of equals, it takes one with the
+// same letters, as two that were swapped count for two edits.
 func Nearest(word string, choices []string) string {
-	return slices.MinFunc(choices, func(a, b string) int {
-		return levenshtein.ComputeDistance(word, a) - levenshtein.ComputeDistance(word, b)
-	})
+	letters := func(s string) string { return string(slices.Sorted(slices.Values([]rune(s)))) }
+	distance := func(choice string) int {
+		return 2*levenshtein.ComputeDistance(word, choice) + min(1, levenshtein.ComputeDistance(letters(word), letters(choice)))
+	}
+	return slices.MinFunc(choices, func(a, b string) int { return distance(a) - distance(b) })
 }

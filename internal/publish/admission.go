@@ -131,7 +131,7 @@ func (p *Publisher) enqueueLocked(m *Pending, d *destination, deadline time.Time
 	p.held, d.held = p.held.plus(Amount{1, m.size}), d.held.plus(Amount{1, m.size})
 	p.pending.Push(&m.inPending, m)
 	p.expireByLocked(deadline)
-	if p.Caps.Ordering && m.Out.Key != "" && m.Out.DueAt.IsZero() {
+	if (p.Caps.Ordering || m.Chain != nil) && m.Out.Key != "" && m.Out.DueAt.IsZero() {
 		p.joinKeyLocked(m)
 		return
 	}

@@ -36,28 +36,47 @@ func (p *Publisher) callSenderLocked() {
 	}
 }
 
+// sender is one of the Pipeline. Its fields are guarded by the publisher's mutex.
+type sender struct {
+	busySince time.Time // zero between batches
+	watchdog  *time.Timer
+	replaced  bool
+}
+
+// watchLocked replaces a sender whose batch has stalled. Its timer is left to run out
+// rather than set for each batch, which would cost a lone publisher a system call.
+func (p *Publisher) watchLocked(s *sender) {
+	s.watchdog = nil
+	switch left := stallAfter - time.Since(s.busySince); {
+	case s.busySince.IsZero():
+	case left <= 0:
+		s.replaced = true
+		p.goroutines.Go(p.send)
+	default:
+		s.watchdog = time.AfterFunc(left, func() {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			p.watchLocked(s)
+		})
+	}
+}
+
 // send is one sender. It ends with the first batch that stalls, having been replaced.
 func (p *Publisher) send() {
+	var s sender
 	var wire []*driver.Outgoing
 	var batch []*Pending
-	p.goroutines.Add(1) // for the replacement
-	stall := time.AfterFunc(time.Hour, func() {
-		defer p.goroutines.Done()
-		p.send()
-	})
-	for stall.Stop() {
-		for batch = batch[:0]; len(batch) == 0; batch, wire = p.take(batch, wire[:0]) {
+	for replaced := false; !replaced; {
+		for batch = batch[:0]; len(batch) == 0; batch, wire = p.take(&s, batch, wire[:0]) {
 			select {
 			case <-p.wake:
 			case <-p.life.Done():
-				p.goroutines.Done()
 				return
 			}
 			if p.crowded.Load() {
 				runtime.Gosched() // publishers that are ready to run join this batch
 			}
 		}
-		stall.Reset(stallAfter)
 		p.Conn.Publish(p.life, wire)
 		clear(wire)
 
@@ -67,12 +86,13 @@ func (p *Publisher) send() {
 				p.recordLocked(m, m.Out.Err)
 			}
 		}
+		s.busySince, replaced = time.Time{}, s.replaced
 		p.announceLocked()
 		p.mu.Unlock()
 	}
 }
 
-func (p *Publisher) take(batch []*Pending, wire []*driver.Outgoing) ([]*Pending, []*driver.Outgoing) {
+func (p *Publisher) take(s *sender, batch []*Pending, wire []*driver.Outgoing) ([]*Pending, []*driver.Outgoing) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	size := 0
@@ -106,6 +126,11 @@ func (p *Publisher) take(batch []*Pending, wire []*driver.Outgoing) ([]*Pending,
 	}
 	for i, m := range batch {
 		m.slot = &batch[i]
+	}
+	if len(batch) > 0 {
+		if s.busySince = time.Now(); s.watchdog == nil {
+			p.watchLocked(s)
+		}
 	}
 	p.crowded.Store(p.held.Count > 1)
 	p.senderCalled = false

@@ -26,7 +26,6 @@ const replyBuffer = 4 << 10
 // Login is how to introduce a connection to nsqd.
 type Login struct {
 	*driver.Config
-	Secret driver.Secret
 
 	// MsgTimeout and OutputBuffer matter to subscribers; 0 leaves them to nsqd.
 	MsgTimeout   time.Duration
@@ -153,11 +152,14 @@ func (c *Conn) identify(ctx context.Context) error {
 }
 
 func (c *Conn) authenticate(ctx context.Context) error {
-	secret := c.login.Secret.Reveal()
-	if secret == "" {
+	_, secret, err := c.login.Login(ctx)
+	if err != nil {
+		return err
+	}
+	if secret.Reveal() == "" {
 		return fmt.Errorf("%w: this nsqd wants an auth secret; give it as the URL's password", driver.ErrDenied)
 	}
-	auth, err := gonsq.Auth(secret)
+	auth, err := gonsq.Auth(secret.Reveal())
 	if err != nil {
 		return err
 	}
