@@ -95,6 +95,7 @@ func rabbitRows() []row {
 		[]row{
 			b.retried().against(plainAMQP),
 			b.ordered().against(tunedAMQP),
+			b.busyKey(),
 			b.transactions(),
 			b.delayed("delayed", "delayed by 10 s", 10*time.Second, 10_000).slow().wanting(report.Bound(8000, report.Rate), report.NeverEarly),
 			b.delayed("delayed-odd", "delayed by 2.777 s", 2777*time.Millisecond, 10_000).slow().
@@ -129,6 +130,7 @@ func rocketRows(version4 bool) []row {
 			b.batch().with(shorter(2)).against(stock).level(),
 			b.retried(),
 			b.ordered(),
+			b.busyKey(),
 			b.transactions().on(txRocketServer).against(stock).wanting(times(1.3)),
 			b.delayed("delayed", "delayed by 3 s", 3*time.Second, 30_000).against(delayRivals...).slow(),
 			b.lateness(2*time.Second, timerMillis+250),

@@ -42,6 +42,7 @@ func (b *broker) wide() []row {
 
 	asGroup := baseline("as a group", func(s *work.Spec) { s.Broadcast = false })
 	usualBacklog := baseline("a tenth as many", shorter(10))
+	library := baseline("the library", nil)
 	flatMemory := report.Bound(64, report.Resident)
 	return append(rows,
 		b.publishing("publish-100-topics", "`Publish`, 100 topics").with(topics(100)).against(b.plain).slow().level(),
@@ -62,7 +63,7 @@ func (b *broker) wide() []row {
 		b.newRow("start", "`Open` and `Subscribe`, to the first message", work.Start).against(b.plain).by(report.P50).
 			with(count(5), func(s *work.Spec) { s.LowLatency = true }),
 		b.publishing("cli-pub", "`mq pub` of 20,000 lines").against().using(contender.CLI).with(batches(20_000), shorter(4)),
-		b.consuming("cli-sub", "`mq sub` into a pipe").against().using(contender.CLI).with(shorter(6)),
+		b.consuming("cli-sub", "`mq sub` into a pipe").against(library).wanting(times(0.5, library)).using(contender.CLI).with(shorter(3)),
 		b.consuming("backlog", "memory while draining 1,000,000 messages").with(count(1_000_000)).slow().
 			against(usualBacklog).by(report.Resident).wanting(flatMemory),
 		b.newRow("outage", "memory while publishing into an outage", work.Outage).slow().by(report.Resident).wanting(flatMemory).
@@ -80,6 +81,8 @@ func (b *broker) onDefaults() []row {
 			})
 	}
 	untuned, tuned := func(s *work.Spec) { s.InFlight = 0 }, baseline("window capped at 256", func(s *work.Spec) { s.InFlight = 256 })
+	wide := baseline("window capped at 2,048", func(s *work.Spec) { s.InFlight = 2048 })
+	alone := baseline("from one", func(s *work.Spec) { s.Clients = 0 })
 	return append(
 		headline(
 			jobs("jobs-24x1", "48 jobs of 200 ms, 24 members of 1", 48, 200*time.Millisecond, 24, 0, 1, 0),
@@ -87,7 +90,27 @@ func (b *broker) onDefaults() []row {
 			jobs("jobs-late", "48 jobs of 1 s wait at a member of 4, and five more start", 48, time.Second, 1, 5, 4, 0),
 			jobs("jobs-mixed", "240 jobs of 20 ms, one in ten 25 times longer, 12 members of 1", 240, 20*time.Millisecond, 12, 0, 1, 10)),
 		b.consuming("defaults", "consume on default options").with(untuned).against(tuned).wanting(times(0.95, tuned)),
-		b.consuming("defaults-2ms", "consume on default options, 2 ms away").with(untuned, shorter(2)).through(far).against(tuned).wanting(times(0.85, tuned)))
+		b.consuming("defaults-8ms", "consume on default options, 8 ms away").with(untuned, shorter(2)).away(8*time.Millisecond).against(wide).wanting(times(0.85, wide)),
+		b.consuming("large-bodies", "memory while busy handlers drain bodies of 0.9 MiB").against().slow().by(report.Resident).
+			with(untuned, size(900<<10), count(1000), func(s *work.Spec) { s.JobTime = 40 * time.Millisecond }),
+		b.newRow("requests", "requests from 50 clients", work.Request).against(alone).wanting(times(0.8, alone)).
+			with(untuned, func(s *work.Spec) { s.Duration, s.Requests, s.Clients = time.Second, true, 50 }),
+		b.publishing("transactions-20", "transactions from 20 members").against(alone).wanting(times(0.6, alone)).on(b.transactionServer()).
+			with(func(s *work.Spec) { s.Transactional, s.Clients = true, 20 }),
+		b.newRow("idle", "300 idle subscriptions", work.Idle).slow().by(report.CoreShare).wanting(report.Bound(1, report.CoreShare)).
+			with(untuned, topics(300), func(s *work.Spec) { s.Duration = 10 * time.Second }))
+}
+
+func (b *broker) transactionServer() server {
+	if b.isRocket {
+		return txRocketServer
+	}
+	return b.server
+}
+
+func (b *broker) busyKey() row {
+	return b.newRow("busy-key", "an ordered job behind 400 of 200 ms on another key", work.BusyKey).slow().by(report.P50).wanting(report.Bound(1000, report.P50)).
+		with(count(400), keys(1), func(s *work.Spec) { s.Ordered, s.InFlight, s.JobTime = true, 0, 200*time.Millisecond })
 }
 
 func (b *broker) retried() row {

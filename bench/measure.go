@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -122,6 +123,7 @@ func (s *session) measureRow(ctx context.Context, at site, r row) []report.Entry
 	entrants := append([]entrant{r.subject}, slices.DeleteFunc(slices.Clone(r.rivals), func(e entrant) bool {
 		return !s.contenders.MatchString(e.name)
 	})...)
+	addedLatency.Store(int64(cmp.Or(r.latency, usualLatency)))
 	entries := make([]report.Entry, len(entrants))
 	for i, e := range entrants {
 		entries[i] = report.Entry{Name: e.name, Peer: e.isPeer()}

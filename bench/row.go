@@ -14,6 +14,7 @@ type row struct {
 	broker  *broker
 	server  server
 	route   route
+	latency time.Duration // of the far route, if not the usual
 	spec    work.Spec
 	subject entrant
 	rivals  []entrant
@@ -108,6 +109,11 @@ func (r row) on(s server) row {
 func (r row) through(way route) row {
 	r.route = way
 	return r
+}
+
+func (r row) away(latency time.Duration) row {
+	r.latency = latency
+	return r.through(far)
 }
 
 func (r row) using(kind contender.Kind) row {

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/nsqio/nsq/nsqd"
@@ -40,7 +41,10 @@ const (
 	far // through addedLatency
 )
 
-const addedLatency = 2 * time.Millisecond
+const usualLatency = 2 * time.Millisecond
+
+// addedLatency is set for each row, since they run one at a time.
+var addedLatency atomic.Int64
 
 // site is a server that is running.
 type site struct {
@@ -144,7 +148,7 @@ func relay(client *net.TCPConn, target string) error {
 		defer close(line)
 		buffer := make([]byte, 64<<10)
 		for n, err := client.Read(buffer); err == nil; n, err = client.Read(buffer) {
-			line <- chunk{append([]byte(nil), buffer[:n]...), time.Now().Add(addedLatency)}
+			line <- chunk{append([]byte(nil), buffer[:n]...), time.Now().Add(time.Duration(addedLatency.Load()))}
 		}
 	}()
 	go func() {

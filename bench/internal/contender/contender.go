@@ -61,6 +61,7 @@ type Config struct {
 	Name   string // unique to a run, and a part of all that it creates
 	Topics []string
 
+	Clients    int // that share the publishing; 0 is one
 	Publishers int // goroutines that will publish
 	Handlers   int
 	InFlight   int // for each topic; 0 leaves it to the library
@@ -70,6 +71,7 @@ type Config struct {
 	Ordered       bool
 	Broadcast     bool
 	Transactional bool // Publish prepares and commits
+	Requests      bool // Publish awaits a reply, which Subscribe gives
 	DeadLetter    bool // every message is rejected, and handled as a dead letter
 	Quiet         bool // failures are part of the work, so the log is thrown away
 
@@ -112,6 +114,9 @@ type Pipeliner interface {
 
 // Open connects a client of the given kind.
 func Open(ctx context.Context, kind Kind, cfg Config) (Client, error) {
+	if cfg.Clients > 1 {
+		return openCrowd(ctx, kind, cfg)
+	}
 	switch kind {
 	case MQ:
 		return openMQ(ctx, cfg)

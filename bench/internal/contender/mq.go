@@ -66,9 +66,12 @@ func (c *ours) Declare(ctx context.Context) error {
 func (m Message) ours() mq.Message { return mq.Message{Key: m.Key, Body: m.Body, Delay: m.Delay} }
 
 func (c *ours) Publish(ctx context.Context, topic string, m Message) (err error) {
-	if c.Transactional {
+	switch {
+	case c.Transactional:
 		_, err = c.tx.Send(ctx, topic, m.ours(), func(context.Context, string) error { return nil })
-	} else {
+	case c.Requests:
+		_, err = c.client.Request(ctx, topic, m.ours())
+	default:
 		_, err = c.client.Publish(ctx, topic, m.ours())
 	}
 	return err
@@ -112,6 +115,12 @@ func (c *ours) Subscribe(ctx context.Context, h Handler) error {
 	}
 	if c.Broadcast {
 		opts = append(opts, mq.WithBroadcast())
+	}
+	if c.Requests {
+		_, err := c.client.Respond(ctx, c.Topics[0], group, func(ctx context.Context, d *mq.Delivery) (mq.Message, error) {
+			return mq.Message{Body: d.Body}, handle(ctx, d)
+		}, opts...)
+		return err
 	}
 	for _, topic := range c.Topics {
 		if c.DeadLetter {

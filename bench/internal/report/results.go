@@ -70,14 +70,15 @@ type Metric struct {
 
 // The metrics.
 var (
-	Rate     = Metric{"msg/s", true, func(s work.Sample) float64 { return s.Rate }}
-	P50      = Metric{"ms p50", false, func(s work.Sample) float64 { return s.P50 }}
-	P99      = Metric{"ms p99", false, func(s work.Sample) float64 { return s.P99 }}
-	CPU      = Metric{"µs CPU", false, func(s work.Sample) float64 { return s.CPU }}
-	OtherCPU = Metric{"µs other CPU", false, func(s work.Sample) float64 { return s.OtherCPU }}
-	Allocs   = Metric{"allocations", false, func(s work.Sample) float64 { return s.Allocs }}
-	Slowdown = Metric{"× the ideal time", false, func(s work.Sample) float64 { return s.Slowdown }}
-	Resident = Metric{"MiB resident", false, func(s work.Sample) float64 { return s.Resident }}
+	Rate      = Metric{"msg/s", true, func(s work.Sample) float64 { return s.Rate }}
+	P50       = Metric{"ms p50", false, func(s work.Sample) float64 { return s.P50 }}
+	P99       = Metric{"ms p99", false, func(s work.Sample) float64 { return s.P99 }}
+	CPU       = Metric{"µs CPU", false, func(s work.Sample) float64 { return s.CPU }}
+	OtherCPU  = Metric{"µs other CPU", false, func(s work.Sample) float64 { return s.OtherCPU }}
+	Allocs    = Metric{"allocations", false, func(s work.Sample) float64 { return s.Allocs }}
+	Slowdown  = Metric{"× the ideal time", false, func(s work.Sample) float64 { return s.Slowdown }}
+	Resident  = Metric{"MiB resident", false, func(s work.Sample) float64 { return s.Resident }}
+	CoreShare = Metric{"% of a core", false, func(s work.Sample) float64 { return s.Load }}
 )
 
 // lead says how many times better ours is than theirs.

@@ -92,6 +92,15 @@ func (m *meter) end(messages *atomic.Int64, idle time.Duration) {
 	m.sample.Allocs = float64(last.allocs-first.allocs) / n
 }
 
+// idle measures a time in which no message moves.
+func (m *meter) idle(d time.Duration) {
+	var none atomic.Int64
+	first := m.read(&none)
+	time.Sleep(d)
+	last := m.read(&none)
+	m.sample = Sample{Resident: last.peakMiB, Load: 100 * (last.cpu - first.cpu).Seconds() / last.at.Sub(first.at).Seconds()}
+}
+
 // latencies keeps the latest timings.
 type latencies struct{ added atomic.Int64 }
 

@@ -16,14 +16,19 @@ import (
 
 func (r *run) publish(ctx context.Context) error {
 	return r.withClient(ctx, func(c contender.Client) error {
-		s := sender{run: r, client: c, goroutines: r.Publishers, batch: r.Batch, count: len(r.Topics), duration: r.Duration / 10}
-		s.send(ctx)
-		s.count, s.duration, s.timed = max(1, r.Count), r.Duration, true
-		r.meter.begin(&r.issued)
-		s.send(ctx)
-		r.meter.end(&r.issued, 0)
+		r.timeCalls(ctx, c)
 		return r.countStored(ctx) // while the client can still answer for a commit that was lost
 	})
+}
+
+// timeCalls warms up every topic and client first.
+func (r *run) timeCalls(ctx context.Context, c contender.Client) {
+	s := sender{run: r, client: c, goroutines: r.Publishers, batch: r.Batch, count: max(len(r.Topics), r.Clients), duration: r.Duration / 10}
+	s.send(ctx)
+	s.count, s.duration, s.timed = max(1, r.Count), r.Duration, true
+	r.meter.begin(&r.issued)
+	s.send(ctx)
+	r.meter.end(&r.issued, 0)
 }
 
 // countStored checks that all that was published can be consumed.
@@ -107,6 +112,9 @@ func (r *run) drainer(ended chan<- struct{}) contender.Handler {
 			<-begun
 			r.meter.end(&r.arrived, 0)
 			close(ended)
+		}
+		if r.JobTime > 0 {
+			time.Sleep(r.JobTime)
 		}
 		if r.Slow > 0 && sleeping.CompareAndSwap(false, true) {
 			time.Sleep(r.Slow)

@@ -28,6 +28,12 @@ const (
 	Start Shape = "start"
 	// Jobs times one batch of Count slow jobs over several members.
 	Jobs Shape = "jobs"
+	// BusyKey times how long one job waits behind Count of another key.
+	BusyKey Shape = "busy-key"
+	// Request times requests for a Duration, with one responder. Latency is a call's.
+	Request Shape = "request"
+	// Idle watches subscriptions that get nothing for a Duration.
+	Idle Shape = "idle"
 	// Outage publishes for a Duration to a broker that cannot be reached.
 	Outage Shape = "outage"
 )
@@ -73,6 +79,7 @@ type Sample struct {
 	Allocs   float64 `json:"allocs,omitempty"`    // a message
 	Slowdown float64 `json:"slowdown,omitempty"`  // the time taken, over the ideal
 	Resident float64 `json:"resident,omitempty"`  // the process's peak, in MiB
+	Load     float64 `json:"load,omitempty"`      // the client's percentage of a core
 
 	Duplicates int64 `json:"duplicates,omitempty"`
 	Early      int64 `json:"early,omitempty"` // handled before they were due
@@ -95,6 +102,7 @@ func Run(ctx context.Context, spec Spec) (Sample, error) {
 	r := &run{Spec: spec, ledger: newLedger(spec), meter: meter{profile: spec.CPUProfile}}
 	shapes := map[Shape]func(context.Context) error{
 		Publish: r.publish, Consume: r.consume, Flow: r.flow, Start: r.start, Outage: r.outage, Jobs: r.jobs,
+		BusyKey: r.busyKey, Request: r.request, Idle: r.idle,
 	}
 	err := r.withLoader(ctx, 0, func(c contender.Client) error { return c.Declare(ctx) })
 	if err == nil {
