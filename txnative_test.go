@@ -74,6 +74,46 @@ func TestHalfThatIsAskedAboutTwiceIsDeliveredOnce(t *testing.T) {
 	})
 }
 
+// A broker that is behind asks about a half however quickly it was decided, and may ask
+// one member after another.
+func TestLateCopiesOfADecidedHalfAreNotChecked(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, url := t.Context(), "mem://"+mq.NewID()
+		join := func() (*halving, *mq.Client, mq.TxProducer) {
+			broker := &halving{}
+			client, err := mq.OpenDriver(ctx, broker, url)
+			must(err)
+			producer, err := client.TxProducer(ctx, "p", func(_ context.Context, p *mq.Prepared) (mq.TxState, error) {
+				t.Errorf("the checker was asked about %s", p.Body)
+				return mq.TxRollback, nil
+			})
+			must(err)
+			return broker, client, producer
+		}
+		broker, client, producer := join()
+		var halves []*driver.Outgoing
+		for _, work := range []time.Duration{0, time.Second} {
+			msg := driver.Message{Body: []byte("work of " + work.String()), Timestamp: time.Now()}
+			tx, err := producer.Prepare(ctx, "t", mq.Message{Body: msg.Body})
+			must(err)
+			time.Sleep(work)
+			must(tx.Rollback(ctx, "declined"))
+			msg.ID = tx.ID()
+			halves = append(halves, &driver.Outgoing{To: driver.Address{Topic: "t"}, Message: msg})
+		}
+		for range 2 {
+			for _, half := range halves {
+				must(broker.adopt(ctx, half))
+			}
+			time.Sleep(40 * time.Second)
+			must(client.Shutdown(ctx))
+			broker, client, _ = join()
+		}
+		time.Sleep(time.Hour)
+		must(client.Close())
+	})
+}
+
 // halfHeard is mem, with the notices of one member partly out of reach.
 type halfHeard struct {
 	distant

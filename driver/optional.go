@@ -104,6 +104,15 @@ type Producers interface {
 	Close(ctx context.Context) error
 }
 
+// CommitFinder is a [Producers] whose broker may ask about a half that it has committed.
+// mq asks it before the checker, and again before it publishes on the checker's word.
+type CommitFinder interface {
+	// HasCommitted reports whether a commit of an adopted half was confirmed before this
+	// call, to any member. After an error, mq asks again later. The half still has any
+	// header under [ReservedPrefix] that the driver gave it.
+	HasCommitted(ctx context.Context, half *Message) (bool, error)
+}
+
 // Half is a prepared message. mq calls only one of its methods, again after an
 // error, and nil means that the broker confirmed the outcome.
 type Half interface {

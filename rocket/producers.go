@@ -16,6 +16,7 @@ import (
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/stored"
 	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
@@ -34,6 +35,7 @@ const (
 
 // producers is a membership of a producer group, on every broker.
 type producers struct {
+	*commitFinder
 	client  *conn
 	workers driverkit.Workers[*broker]
 	what    string // for the log
@@ -60,7 +62,8 @@ type adoption struct {
 
 func (t transactor) JoinProducers(ctx context.Context, group string, adopt func(context.Context, *driver.Outgoing) error) (driver.Producers, error) {
 	p := &producers{
-		client: t.conn, group: t.namespace.group(group), sweepers: t.namespace.group(sweepersOf(group)),
+		commitFinder: &commitFinder{client: t.conn, markers: stored.Notices(group).Topic, indexes: map[string]*indexState{}},
+		client:       t.conn, group: t.namespace.group(group), sweepers: t.namespace.group(sweepersOf(group)),
 		adopt: adopt, id: identity{receiver: newID()}, token: rand.Text()[:13], adoptions: map[string]*adoption{},
 	}
 	p.what = fmt.Sprintf("producer group %q", p.group)
@@ -88,24 +91,30 @@ func (p *producers) brokers(ctx context.Context) []*broker {
 
 // handOver gives a half message to mq, once however often the broker offers it.
 func (p *producers) handOver(ctx context.Context, from *broker, record *remoting.Record) error {
-	stored := record.Properties.Get(primitive.PropertyRealTopic)
-	topic, ours := p.client.namespace.plain(stored)
+	realTopic := record.Properties.Get(primitive.PropertyRealTopic)
+	topic, ours := p.client.namespace.plain(realTopic)
 	d := decode(record)
 	if !ours || topic == "" {
-		return fmt.Errorf("%w: half message %q is for topic %q, outside this namespace", driver.ErrInvalid, d.ID, stored)
+		return fmt.Errorf("%w: half message %q is for topic %q, outside this namespace", driver.ErrInvalid, d.ID, realTopic)
 	}
 	if d.Unreadable != nil {
 		return d.Unreadable
 	}
 	token := record.Properties.Get(propertyHalf)
-	adopt := func() error {
-		if token != "" && from.hasCommitted(ctx, stored, record.Properties.Get(propertyID), token) {
-			return nil
-		}
-		return p.adopt(ctx, &driver.Outgoing{Message: d.Message, To: driver.Address{Topic: topic}})
+	half := &driver.Outgoing{Message: d.Message, To: driver.Address{Topic: topic}}
+	if token == "" { // a stock producer's
+		return p.adopt(ctx, half)
 	}
-	if token == "" {
-		return adopt()
+	at := origin{from.name, realTopic, token}
+	setHeader(&half.Message, headerOrigin, at.String())
+	adopt := func() error {
+		// This only spares a copy. The answer that counts is that of HasCommitted.
+		if s, err := from.session(ctx); err == nil {
+			if committed, _ := s.indexesCommit(ctx, at, d.ID); committed {
+				return nil
+			}
+		}
+		return p.adopt(ctx, half)
 	}
 	p.mu.Lock()
 	a := p.adoptions[token]

@@ -115,10 +115,20 @@ func TestHalfMessages(t *testing.T) {
 	if n := stranded(); asked.count("undecided") != 1 || asked.count("flaky check") != 2 || n != int64(len(lost))+2 {
 		t.Fatalf("offered %+v, with %d stranded", asked.got, n)
 	}
-	if half, want := asked.of("undecided")[0], halfMessage("undecided"); !reflect.DeepEqual(&half, want) {
+	half, want := asked.of("undecided")[0], halfMessage("undecided")
+	if want.Headers[headerOrigin] = half.Headers[headerOrigin]; !reflect.DeepEqual(&half, want) {
 		t.Errorf("offered %+v, want %+v", half, want)
 	}
+	hasCommitted := func() bool {
+		committed, err := live.(driver.CommitFinder).HasCommitted(t.Context(), &half.Message)
+		must(t, err)
+		return committed
+	}
+	before := hasCommitted()
 	must(t, late.Commit(t.Context()))
+	if after := hasCommitted(); before || !after {
+		t.Errorf("HasCommitted was %v before the commit, and %v after it", before, after)
+	}
 	if m := got.await(t, "undecided"); got.distinct() != 2 || len(m.Headers) != 2 {
 		t.Errorf("%d messages arrived, with %+v; want the committed ones alone", got.distinct(), m)
 	}

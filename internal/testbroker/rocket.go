@@ -188,7 +188,11 @@ func (c *RocketCluster) newBroker(ctx context.Context, place placer, name, versi
 		"brokerIP2=" + loopback,
 		"storePathRootDir=" + s.path("store"),
 	}, o.properties())
-	node, err = c.newServer(ctx, s, version, "broker", properties, "-Xmx1g", fmt.Sprint("-Dtestbroker.replicated=", o.Replica))
+	args := []string{"-Xmx1g", fmt.Sprint("-Dtestbroker.replicated=", o.Replica)}
+	if !c.options.FullSpeed {
+		args = append(args, "-Dtestbroker.stall="+s.path(stallFile))
+	}
+	node, err = c.newServer(ctx, s, version, "broker", properties, args...)
 	return node, net.JoinHostPort(ip, s.port(0)), err
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"strconv"
 	"time"
 )
@@ -34,6 +35,17 @@ func (b *RocketBroker) SetWritable(writable bool) error {
 	}
 	return b.administer(updateBrokerConfig, "brokerPermission=4", nil)
 }
+
+// stallFile is what the launchers in config/ look for.
+const stallFile = "stall"
+
+// StallAtCommit makes the broker fall behind as an overloaded one does. From the next
+// commit of a transaction until CatchUp, it confirms messages, but enters none in its
+// queues or its index. It does not work at [RocketOptions.FullSpeed].
+func (b *RocketBroker) StallAtCommit() error { return os.WriteFile(b.path(stallFile), nil, 0o600) }
+
+// CatchUp ends StallAtCommit.
+func (b *RocketBroker) CatchUp() error { return os.Remove(b.path(stallFile)) }
 
 // administer makes one request without the driver, which is what is being tested.
 func (b *RocketBroker) administer(code int, body string, fields map[string]string) error {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,6 +22,9 @@ const (
 	// decisionLife is how long a member answers for a decision whose half has not
 	// turned up. That is several times the longest that a half waits in the broker.
 	decisionLife = 10 * maxCheckPause
+	// adoptedLife is the same for a half of the broker's own, where the decision always
+	// lasts its whole life. It covers a broker's check and one such wait.
+	adoptedLife = 3 * maxCheckPause
 	// reminderEvery is how often it repeats such decisions. The others forget one
 	// that they have not heard for three times as long.
 	reminderEvery = 10 * time.Second
@@ -42,7 +44,6 @@ type decisionSet struct {
 	mu                        sync.Mutex
 	byKey                     map[string]decision
 	own                       int // decisions that this member answers for
-	duplicates                map[string]duplicate
 	watchers                  map[string]chan struct{}
 	next                      notice               // what the next notice will say
 	heardAt                   map[string]time.Time // by member
@@ -57,14 +58,16 @@ type decision struct {
 	expires   time.Time
 }
 
-// duplicate is what is known of a half that may come a second time.
-type duplicate struct {
-	retired bool
-	expires time.Time
+// halfID names the transaction of a half that has been received.
+type halfID struct {
+	key string
+	// adopted says that it was the broker's own. A broker may hand out any number of
+	// copies of such a half, so finishing one does not retire the decision.
+	adopted bool
 }
 
 func newDecisionSet(t *Producer) *decisionSet {
-	ds := &decisionSet{producer: t, heardAt: map[string]time.Time{}, byKey: map[string]decision{}, duplicates: map[string]duplicate{}, watchers: map[string]chan struct{}{}}
+	ds := &decisionSet{producer: t, heardAt: map[string]time.Time{}, byKey: map[string]decision{}, watchers: map[string]chan struct{}{}}
 	ds.notifier = notifier{member: stored.NewID(), wake: make(chan struct{}, 1)}
 	return ds
 }
@@ -132,10 +135,10 @@ func (ds *decisionSet) untilInformed() time.Duration {
 }
 
 // decide records a decision that this member has carried out.
-func (ds *decisionSet) decide(key string) {
+func (ds *decisionSet) decide(key string, life time.Duration) {
 	ds.mu.Lock()
 	defer ds.mu.Unlock()
-	ds.takeOnLocked(key, decisionLife)
+	ds.takeOnLocked(key, life)
 }
 
 func (ds *decisionSet) takeOnLocked(key string, life time.Duration) {
@@ -162,37 +165,29 @@ func (ds *decisionSet) dropLocked(key string) {
 	delete(ds.byKey, key)
 }
 
-// retire reports whether key has been decided. If so, the caller finishes its half.
-func (ds *decisionSet) retire(key string) bool {
+// retire reports whether a half has been decided. If so, the caller finishes it.
+func (ds *decisionSet) retire(id halfID) bool {
 	ds.mu.Lock()
 	defer ds.mu.Unlock()
-	d, decided := ds.byKey[key]
-	if ds.dropLocked(key); d.announced {
-		ds.next.Retired = append(ds.next.Retired, key)
-		wait.Notify(ds.wake)
+	d, decided := ds.byKey[id.key]
+	if id.adopted {
+		return decided
 	}
-	if dup, expected := ds.duplicates[key]; expected {
-		decided = decided || dup.retired
-		ds.duplicates[key] = duplicate{decided, dup.expires}
+	if ds.dropLocked(id.key); d.announced {
+		ds.next.Retired = append(ds.next.Retired, id.key)
+		wait.Notify(ds.wake)
 	}
 	return decided
 }
 
-// expectDuplicate has the retirement of key remembered, for as long as another copy of
-// its half could wait in the broker.
-func (ds *decisionSet) expectDuplicate(key string) {
-	ds.mu.Lock()
-	defer ds.mu.Unlock()
-	ds.duplicates[key] = duplicate{ds.duplicates[key].retired, time.Now().Add(3 * maxCheckPause)}
-}
-
 // await is retire that waits for the decision, for as long as a handler should.
-func (ds *decisionSet) await(a *consume.Attempt, key string, limit time.Duration) bool {
+func (ds *decisionSet) await(a *consume.Attempt, id halfID, limit time.Duration) bool {
+	key := id.key
 	ds.mu.Lock()
 	_, decided := ds.byKey[key]
 	if decided || limit <= 0 {
 		ds.mu.Unlock()
-		return ds.retire(key)
+		return ds.retire(id)
 	}
 	watcher := ds.watchers[key]
 	if watcher == nil {
@@ -205,7 +200,7 @@ func (ds *decisionSet) await(a *consume.Attempt, key string, limit time.Duration
 	defer timer.Stop()
 	select {
 	case <-watcher:
-		ds.retire(key) // unless a second copy of the half has got there first
+		ds.retire(id) // unless a second copy of the half has got there first
 		return true
 	case <-timer.C:
 	case <-a.Draining():
@@ -213,13 +208,14 @@ func (ds *decisionSet) await(a *consume.Attempt, key string, limit time.Duration
 	ds.mu.Lock()
 	delete(ds.watchers, key)
 	ds.mu.Unlock()
-	return ds.retire(key)
+	return ds.retire(id)
 }
 
 // resolved records what the checker decided about a half that is now finished.
-func (ds *decisionSet) resolved(key string, verdict Verdict) {
-	ds.decide(key)
-	ds.retire(key)
+func (ds *decisionSet) resolved(id halfID, verdict Verdict) {
+	key := id.key
+	ds.decide(key, adoptedLife)
+	ds.retire(id)
 	ds.mu.Lock()
 	defer ds.mu.Unlock()
 	if verdict == Commit {
@@ -238,15 +234,15 @@ func (ds *decisionSet) receive(n *notice) {
 	ds.mu.Lock()
 	defer ds.mu.Unlock()
 	ds.heardAt[n.From] = time.Now()
+	for _, keys := range [][]string{n.Retired, n.Committed, n.Aborted} {
+		for _, key := range keys {
+			ds.dropLocked(key)
+		}
+	}
 	expires := time.Now().Add(3 * reminderEvery)
 	for _, key := range n.Decided {
 		if !ds.byKey[key].own {
 			ds.setLocked(key, decision{announced: true, expires: expires})
-		}
-	}
-	for _, keys := range [][]string{n.Retired, n.Committed, n.Aborted} {
-		for _, key := range keys {
-			ds.dropLocked(key)
 		}
 	}
 	if n.Hello {
@@ -257,7 +253,6 @@ func (ds *decisionSet) receive(n *notice) {
 // remindLocked has this member's decisions announced again, and drops the expired ones.
 func (ds *decisionSet) remindLocked() {
 	now := time.Now()
-	maps.DeleteFunc(ds.duplicates, func(_ string, dup duplicate) bool { return now.After(dup.expires) })
 	for key, d := range ds.byKey {
 		if now.After(d.expires) {
 			ds.dropLocked(key)

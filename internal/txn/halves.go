@@ -65,14 +65,11 @@ func (t *Producer) handleHalf(a *consume.Attempt, half *driver.Message) consume.
 	case half.Headers[stored.TxTopic] == "":
 		return reject(errors.New("not a prepared message"))
 	}
-	key, adopted := keyOf(half), half.Headers[stored.TxAdopted]
-	if adopted == stored.LentKey {
+	id := halfID{key: keyOf(half), adopted: half.Headers[stored.TxAdopted] != ""}
+	if half.Headers[stored.TxAdopted] == stored.LentKey {
 		half.Key = ""
 	}
-	if adopted != "" {
-		t.decisions.expectDuplicate(key)
-	}
-	if t.decisions.retire(key) {
+	if t.decisions.retire(id) {
 		return consume.Outcome{}
 	}
 
@@ -87,7 +84,7 @@ func (t *Producer) handleHalf(a *consume.Attempt, half *driver.Message) consume.
 	if t.CheckAfter-age <= joinGrace && t.decisions.untilInformed() <= max(t.CheckAfter-age, 0) {
 		hold = untilCheck
 	}
-	if t.decisions.await(a, key, hold) {
+	if t.decisions.await(a, id, hold) {
 		return consume.Outcome{}
 	}
 	if left := max(untilCheck-max(hold, 0), t.decisions.untilInformed()); left > 0 || wait.Closed(a.Draining()) || a.Err() != nil {
@@ -95,14 +92,14 @@ func (t *Producer) handleHalf(a *consume.Attempt, half *driver.Message) consume.
 		return snooze(min(left, max(age, 2*holdHalf), maxCheckPause))
 	}
 
-	err := t.resolve(a, key, half)
+	err := t.resolve(a, id, half)
 	age = time.Since(half.Timestamp)
 	switch {
 	case err == nil:
 		return consume.Outcome{}
 	case errors.Is(err, driver.ErrRejected), age >= t.ParkAfter && !driver.Retryable(err) && !errors.Is(err, errNotAsked):
 		if errors.Is(err, driver.ErrRejected) {
-			t.forget(key) // or a redrive would park it again untried
+			t.forget(id.key) // or a redrive would park it again untried
 		}
 		return reject(t.parking(half, err))
 	}
@@ -132,21 +129,28 @@ func (t *Producer) parking(half *driver.Message, err error) error {
 }
 
 // resolve asks the checker, and carries out its answer.
-func (t *Producer) resolve(a *consume.Attempt, key string, half *driver.Message) error {
+func (t *Producer) resolve(a *consume.Attempt, id halfID, half *driver.Message) error {
+	key := id.key
 	if _, duplicate := t.resolving.LoadOrStore(key, nil); duplicate {
 		return fmt.Errorf("%w with another copy of this half", errNotAsked)
 	}
 	defer t.resolving.Delete(key)
 	decided := false
 	x, verdict, err := t.openTx(key)
-	if verdict == Unknown {
+	if x == nil {
+		decided, err = t.isDecidedInBroker(a, id, half)
+	}
+	if verdict == Unknown && !decided && err == nil {
 		verdict, err = t.checks.ask(a, key, half, func() bool {
 			_, meanwhile, _ := t.openTx(key)
-			decided = t.decisions.retire(key)
+			decided = t.decisions.retire(id)
 			return !decided && meanwhile == Unknown
 		})
 	}
-	if decided || t.decisions.retire(key) {
+	if x == nil && verdict == Commit { // its producer may have committed while the checker ran
+		decided, err = t.isDecidedInBroker(a, id, half)
+	}
+	if decided || t.decisions.retire(id) {
 		return nil
 	}
 	if err != nil {
@@ -161,7 +165,7 @@ func (t *Producer) resolve(a *consume.Attempt, key string, half *driver.Message)
 	}
 	switch {
 	case driver.Stored(err):
-		t.decisions.resolved(key, verdict)
+		t.decisions.resolved(id, verdict)
 		return nil
 	case errors.Is(err, ErrAborted), errors.Is(err, errCommitted), a.Err() != nil:
 		return fmt.Errorf("%w: %w", errNotAsked, err) // its producer has decided otherwise meanwhile
@@ -169,6 +173,22 @@ func (t *Producer) resolve(a *consume.Attempt, key string, half *driver.Message)
 		t.Log.Warn("mq: the checker's answer was not carried out; trying again later", "id", half.ID, "error", err)
 	}
 	return err
+}
+
+// isDecidedInBroker asks a broker whose half this was. Notices can be late or lost,
+// and their sender dead, but the broker has every commit that it confirmed.
+func (t *Producer) isDecidedInBroker(a *consume.Attempt, id halfID, half *driver.Message) (bool, error) {
+	finder, finds := t.native.(driver.CommitFinder)
+	if !finds || !id.adopted {
+		return false, nil
+	}
+	began := time.Now()
+	committed, err := finder.HasCommitted(a, half)
+	if err != nil {
+		return false, fmt.Errorf("%w: %w", errNotAsked, err)
+	}
+	// What held up the answer has held up the notices too.
+	return committed || t.decisions.await(a, id, min(time.Since(began), joinGrace)), nil
 }
 
 // publishOrphan commits a message whose Tx is not in this process.

@@ -32,7 +32,7 @@ func TestStoredNotices(t *testing.T) {
 		t.Errorf("got %s, %v; want %s", got, err, want)
 	}
 	l := newDecisionSet(&Producer{})
-	if err := l.inherit([]byte(`{"k":600}`)); err != nil || !l.retire("k") {
+	if err := l.inherit([]byte(`{"k":600}`)); err != nil || !l.retire(halfID{key: "k"}) {
 		t.Errorf("a hand-over was not taken in: %v", err)
 	}
 }

@@ -12,7 +12,8 @@ import (
 	"github.com/mq/mq/internal/wait"
 )
 
-// nativeCheckFloor is sooner than any broker asks about a half of its own.
+// nativeCheckFloor is sooner than a broker asks about a half of its own, unless it has
+// fallen behind. A quicker commit is not announced: [driver.CommitFinder] tells of it.
 const nativeCheckFloor = 250 * time.Millisecond
 
 // ErrAborted means that the transaction has been rolled back.
@@ -119,7 +120,7 @@ func (x *Tx) decide(ctx context.Context, verdict Verdict) error {
 	}
 	if driver.Stored(err) {
 		// A broker that has asked about its half has passed on a copy to retire.
-		x.conclude(verdict, x.half == nil || x.resent || time.Since(x.preparedAt) >= nativeCheckFloor)
+		x.conclude(verdict, x.half == nil || x.resent || verdict == Rollback || time.Since(x.preparedAt) >= nativeCheckFloor)
 	}
 	return err
 }
@@ -169,8 +170,11 @@ func (x *Tx) agreesLocked(verdict Verdict) error {
 // may be waiting to hear of it.
 func (x *Tx) conclude(verdict Verdict, retire bool) {
 	t := x.producer
-	if retire {
-		t.decisions.decide(x.key)
+	switch {
+	case retire && x.half != nil:
+		t.decisions.decide(x.key, adoptedLife)
+	case retire:
+		t.decisions.decide(x.key, decisionLife)
 	}
 	x.out = driver.Outgoing{}
 	t.mu.Lock()

@@ -1,9 +1,12 @@
 import io.netty.bootstrap.ServerBootstrap;
+import java.io.File;
 import java.lang.reflect.Field;
 import java.net.InetSocketAddress;
 import java.net.SocketAddress;
+import java.util.concurrent.locks.LockSupport;
 import org.apache.rocketmq.broker.BrokerController;
 import org.apache.rocketmq.broker.BrokerStartup;
+import org.apache.rocketmq.common.sysflag.MessageSysFlag;
 import org.apache.rocketmq.namesrv.NamesrvController;
 import org.apache.rocketmq.namesrv.NamesrvStartup;
 
@@ -29,6 +32,7 @@ public class Rocket4 {
             confine(get(broker, "fastRemotingServer"));
             Object replication = get(get(broker.getMessageStore(), "haService"), "acceptSocketService");
             field(replication, "socketAddressListen").set(replication, loopback(get(replication, "socketAddressListen")));
+            allowStalls(broker);
             BrokerStartup.start(broker);
         } else {
             NamesrvController nameServer = NamesrvStartup.createNamesrvController(options);
@@ -37,6 +41,21 @@ public class Rocket4 {
             nameServer.start();
             System.out.println("The Name Server boot success.");
         }
+    }
+
+    // The store has one thread that enters confirmed messages in their queues and in the
+    // index. It stops at a transaction's commit for as long as a file exists.
+    private static void allowStalls(BrokerController broker) {
+        String path = System.getProperty("testbroker.stall");
+        if (path == null) {
+            return;
+        }
+        broker.getMessageStore().getDispatcherList().addFirst(request -> {
+            boolean commit = MessageSysFlag.getTransactionValue(request.getSysFlag()) == MessageSysFlag.TRANSACTION_COMMIT_TYPE;
+            while (commit && new File(path).exists()) {
+                LockSupport.parkNanos(10_000_000);
+            }
+        });
     }
 
     private static void confine(Object server) throws Exception {

@@ -1,3 +1,4 @@
+import java.io.File;
 import java.io.IOException;
 import java.lang.reflect.Field;
 import java.net.InetSocketAddress;
@@ -5,6 +6,7 @@ import java.net.Socket;
 import java.util.concurrent.locks.LockSupport;
 import org.apache.rocketmq.broker.BrokerController;
 import org.apache.rocketmq.broker.BrokerStartup;
+import org.apache.rocketmq.common.sysflag.MessageSysFlag;
 import org.apache.rocketmq.namesrv.NamesrvStartup;
 import org.apache.rocketmq.store.ha.DefaultHAService;
 
@@ -28,6 +30,7 @@ public class Rocket5 {
     // A broker that starts quickly registers before it has found its name servers,
     // and would then be missing from every route for ten seconds.
     private static void startBroker(BrokerController broker) throws Exception {
+        allowStalls(broker);
         broker.start();
         for (String address : broker.getBrokerConfig().getNamesrvAddr().split(";")) {
             while (!broker.getBrokerOuterAPI().getRemotingClient().getAvailableNameSrvList().contains(address) && listens(address)) {
@@ -36,6 +39,21 @@ public class Rocket5 {
         }
         broker.registerBrokerAll(true, false, true);
         System.out.println("The broker boot success.");
+    }
+
+    // The store has one thread that enters confirmed messages in their queues and in the
+    // index. It stops at a transaction's commit for as long as a file exists.
+    private static void allowStalls(BrokerController broker) {
+        String path = System.getProperty("testbroker.stall");
+        if (path == null) {
+            return;
+        }
+        broker.getMessageStore().getDispatcherList().addFirst(request -> {
+            boolean commit = MessageSysFlag.getTransactionValue(request.getSysFlag()) == MessageSysFlag.TRANSACTION_COMMIT_TYPE;
+            while (commit && new File(path).exists()) {
+                LockSupport.parkNanos(10_000_000);
+            }
+        });
     }
 
     private static boolean listens(String address) {
