@@ -15,6 +15,8 @@ var sharingChecks = []check{
 	{"22_PausedMemberKeepsNoShare", pausedMemberKeepsNoShare},
 	{"22_ReleaseReachesAnotherMember", releaseReachesAnotherMember},
 	{"22_SlowJobsReachEveryMember", slowJobsReachEveryMember},
+	{"22_MoreMembersThanSources", moreMembersThanSources},
+	{"22_WaitingJobsReachLatecomers", waitingJobsReachLatecomers},
 	{"21_BusyKeyHoldsUpNoOther", ordered(busyKeyHoldsUpNoOther)},
 	{"11_MembersMayHaveDifferentTimeouts", membersMayHaveDifferentTimeouts},
 }
@@ -79,6 +81,43 @@ func slowJobsReachEveryMember(t *trial) {
 	t.until("all are done", func() bool { return sum(members, (*group).total) >= len(ids) })
 	if n := sum(members, (*group).total); n != len(ids) {
 		t.Errorf("%d jobs ran, want %d", n, len(ids))
+	}
+}
+
+// The jobs have one key, so a broker with several sources puts them all in one.
+func moreMembersThanSources(t *trial) { shareJobs(t, 10, 0) }
+
+func waitingJobsReachLatecomers(t *trial) { shareJobs(t, 1, 3) }
+
+// shareJobs has members of one handler join before and after a batch. No job ends until
+// each of them has started one.
+func shareJobs(t *trial, early, late int) {
+	if t.facts.SharesBySource {
+		t.Skip("members share by source")
+	}
+	c, release := t.open(), make(chan struct{})
+	topic := c.newTopic(billing)
+	var members []*group
+	join := func(n int) {
+		for range n {
+			members = append(members, t.open().consume(topic, billing, func(ctx context.Context, _ *mq.Delivery) error {
+				return t.hold(ctx, release)
+			}, mq.WithConcurrency(1)))
+		}
+	}
+	join(early)
+	ids := c.publish(topic, keyed("tenant", numbered("job", 4*(early+late)))...)
+	members[0].awaitTotal(1)
+	join(late)
+	for _, g := range members {
+		g.awaitTotal(1)
+	}
+	close(release)
+	t.until("all are done", func() bool { return sum(members, (*group).total) >= len(ids) })
+	for _, id := range ids {
+		if n := sum(members, func(g *group) int { return g.count(id) }); n != 1 {
+			t.Errorf("%s ran %d times", id, n)
+		}
 	}
 }
 

@@ -8,9 +8,12 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
+	"github.com/mq/mq/driver"
 	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -34,9 +37,14 @@ type identity struct {
 	idle              bool
 }
 
+// hostname is only for the console to show.
+var hostname = sync.OnceValue(func() string {
+	host, _ := os.Hostname()
+	return strings.ReplaceAll(host, "@", "")
+})
+
 func (id identity) String() string {
-	host, _ := os.Hostname() // only for the console to show
-	text := fmt.Sprintf("%s@%d@%d", strings.ReplaceAll(host, "@", ""), id.receiver, id.session)
+	text := fmt.Sprintf("%s@%d@%d", hostname(), id.receiver, id.session)
 	if id.idle {
 		text += "@" + idleMark
 	}
@@ -87,7 +95,7 @@ func allot(topics [][]queueID, broker string, members map[int64]identity, self i
 // enrol makes a new session a member of the group.
 func (m *member) enrol(ctx context.Context) error {
 	r := m.receiver
-	m.self, m.beaten, m.locked = identity{receiver: r.id, session: newID() | keepsJournal}, time.Time{}, map[queueID]bool{}
+	m.self, m.locked = identity{receiver: r.id, session: newID() | keepsJournal}, map[queueID]bool{}
 	for began := time.Now(); ; {
 		_, _, err := m.listMembers(ctx)
 		if err == nil {
@@ -144,29 +152,24 @@ func (m *member) listMembers(ctx context.Context) (members map[int64]identity, s
 	r.mu.Lock()
 	idleSince := r.idleSince
 	r.mu.Unlock()
-	m.self.idle = !idleSince.IsZero()
+	self, began := m.self, time.Now()
+	self.idle = !idleSince.IsZero()
 	// A receiver that is closing has usually gone before it would need an idler.
-	settling = m.self.idle && time.Since(idleSince) < tick
-	if m.idler != nil && (!m.self.idle || m.idler.Broken()) {
-		_ = m.idler.Close()
+	settling = self.idle && time.Since(idleSince) < tick
+	if m.idler != nil && (!self.idle || m.idler.Broken()) {
+		m.idler.release()
 		m.idler = nil
 	}
-	if m.idler == nil && m.self.idle && !settling {
-		if m.idler, err = m.broker.dial(ctx, nil); err != nil {
+	if m.idler == nil && self.idle && !settling {
+		if m.idler, err = m.broker.register(ctx, r.members, nil); err != nil {
 			return nil, false, err
 		}
-		m.beaten = time.Time{}
 	}
-	if time.Since(m.beaten) >= heartbeatPeriod {
-		err := m.control.heartbeat(ctx, consumer, r.members, identity{r.id, m.self.session, false}.String())
-		if err == nil && m.idler != nil {
-			err = m.idler.heartbeat(ctx, consumer, r.members, m.self.String())
-		}
-		if err == nil {
-			m.beaten = time.Now()
-		} else if !remoting.Refused(err, remoting.SystemError) { // after that, the list tells whether it matters
-			return nil, false, err
-		}
+	if err = m.control.beat(ctx, m.self.String()); err == nil && m.idler != nil {
+		err = m.idler.beat(ctx, self.String())
+	}
+	if err != nil && !remoting.Refused(err, remoting.SystemError) { // after that, the list tells whether it matters
+		return nil, false, err
 	}
 	clients, err := m.control.clients(ctx, r.members)
 	if err != nil {
@@ -175,8 +178,41 @@ func (m *member) listMembers(ctx context.Context) (members map[int64]identity, s
 	if members = roster(clients); members[r.id].session != m.self.session {
 		return nil, false, errUnlisted
 	}
-	members[r.id] = m.self
+	members[r.id] = self
+	m.noteMembers(members, clients, began)
 	return members, settling, nil
+}
+
+// noteMembers takes from the list what offers and claims depend on.
+func (m *member) noteMembers(members map[int64]identity, clients []string, listedAt time.Time) {
+	r := m.receiver
+	var sessions []int64
+	var mixed, helped bool
+	for receiver, id := range members {
+		sessions = append(sessions, id.session)
+		mixed, helped = mixed || id.session&keepsJournal == 0, helped || receiver != r.id && !id.idle
+	}
+	// Dead letters are moved under their readers, and undecided transactions are no work to share.
+	shares := r.mode == driver.Shared && !r.guest && !r.topic.Internal
+	advertised := r.advertisedBy(clients, m.self)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	was := m.sharing
+	m.sessions, m.listedAt, m.mixed, m.sharing = sessions, listedAt, mixed, shares && helped && !mixed
+	if m.sharing && !was {
+		wait.Notify(m.offerable)
+		for _, q := range m.queues {
+			q.pullLocked()
+		}
+	}
+	if !shares {
+		return
+	}
+	if slices.ContainsFunc(advertised, func(id queueID) bool { return !slices.Contains(m.othersOffer, id) }) {
+		m.searchAt, m.foundAt = time.Time{}, time.Now()
+		wait.Notify(m.claimable)
+	}
+	m.othersOffer = advertised
 }
 
 // freeDeadLocks frees the locks of the sessions that have gone, which would otherwise
@@ -195,13 +231,27 @@ func (m *member) freeDeadLocks(ctx context.Context, members map[int64]identity, 
 				m.suspects[session] = time.Now()
 			}
 		default:
-			if err := m.control.unlock(ctx, r.members, session, queues...); err != nil {
+			if err := m.control.unlock(ctx, r.members, session, append(m.openOfferSlots(), queues...)...); err != nil {
 				return false, err
 			}
 			delete(m.suspects, session)
 		}
 	}
 	return graced, nil
+}
+
+// openOfferSlots lists those that a claimant may have died with the lock of.
+func (m *member) openOfferSlots() (slots []queueID) {
+	m.receiver.mu.Lock()
+	defer m.receiver.mu.Unlock()
+	for _, q := range m.queues {
+		for place, o := range q.offers {
+			if o.isOpen() {
+				slots = append(slots, q.offerSlot(place))
+			}
+		}
+	}
+	return slots
 }
 
 // balance renews the member's locks, takes the free queues of its share and
@@ -227,7 +277,7 @@ func (m *member) balance(ctx context.Context) (time.Duration, error) {
 	})
 	maps.Copy(members, m.awaited)
 	m.peers = members
-	refused, err := m.claim(ctx, allot(topics, m.broker.name, members, r.id))
+	refused, err := m.takeShare(ctx, allot(topics, m.broker.name, members, r.id))
 	if err != nil {
 		return balancePeriod, err
 	}
@@ -248,12 +298,15 @@ func (m *member) balance(ctx context.Context) (time.Duration, error) {
 	return tick * time.Duration(min(1+m.refusals/20, 5)), err // a handler may run for long
 }
 
-// claim locks the queues that are served or wanted, and returns the wanted ones
+// takeShare locks the queues that are served or wanted, and returns the wanted ones
 // that another session still holds.
-func (m *member) claim(ctx context.Context, wanted []queueID) (refused []queueID, err error) {
+func (m *member) takeShare(ctx context.Context, wanted []queueID) (refused []queueID, err error) {
 	r := m.receiver
 	r.mu.Lock()
-	wanted = slices.DeleteFunc(wanted, func(id queueID) bool { return id == m.vacated })
+	wanted = slices.DeleteFunc(wanted, func(id queueID) bool { return id == m.vacated || m.leaving })
+	for id, q := range m.queues {
+		q.unwanted = !slices.Contains(wanted, id)
+	}
 	r.mu.Unlock()
 	fresh := m.unserved(wanted)
 	asked := slices.Clone(fresh)
@@ -262,6 +315,9 @@ func (m *member) claim(ctx context.Context, wanted []queueID) (refused []queueID
 	}
 	// A queue that was given up, or asked for in vain, may still be locked in this name.
 	stray := slices.DeleteFunc(slices.Collect(maps.Keys(m.locked)), func(id queueID) bool { return slices.Contains(asked, id) })
+	if len(fresh)+len(stray) == 0 && time.Since(m.renewed) < balancePeriod/2 {
+		return nil, nil
+	}
 	if err := m.control.unlock(ctx, r.members, m.self.session, stray...); err != nil {
 		return nil, err
 	}
@@ -274,11 +330,12 @@ func (m *member) claim(ctx context.Context, wanted []queueID) (refused []queueID
 	if err != nil {
 		return nil, err
 	}
+	m.renewed = began
 	m.lapse.Reset(lockTrust - time.Since(began))
 
 	r.mu.Lock()
 	for id, q := range m.queues {
-		if q.unwanted = !slices.Contains(wanted, id); !held[id] {
+		if !held[id] {
 			r.client.cfg.Logger.Warn("mq: another member has taken a RocketMQ queue; its unfinished messages will be repeated", q.attributes()...)
 			q.loseLocked()
 		}

@@ -50,6 +50,7 @@ type broker struct {
 	addr   atomic.Pointer[string]
 	listed time.Time // when addr last was, under the client's mutex
 	link   *driverkit.Link[*session]
+	pool   socketPool
 	// masterless says that addr is a replica's.
 	masterless atomic.Bool
 	// unreplicated is when it last stored a message without a replica, in Unix nanoseconds, or 0.

@@ -23,13 +23,14 @@ type checkpoint struct {
 }
 
 // span is a run of offsets that are finished, or else were each delivered so often
-// with no answer.
+// with no answer, or one offset that is on offer.
 type span struct {
 	from, to   int64
 	deliveries int
+	offer      ticket
 }
 
-func (s span) finished() bool { return s.deliveries == 0 }
+func (s span) finished() bool { return s.deliveries == 0 && s.offer == 0 }
 
 // landmark is a message that was pulled. A queue that has another in its place has
 // lost its tail or been made again, so what was known of its offsets is void.
@@ -49,7 +50,7 @@ func fingerprint(r *remoting.Record) uint32 {
 func (c *checkpoint) add(s span) {
 	switch last := len(c.spans) - 1; {
 	case s.from >= s.to:
-	case last >= 0 && c.spans[last].to == s.from && c.spans[last].deliveries == s.deliveries:
+	case last >= 0 && c.spans[last].to == s.from && c.spans[last].deliveries == s.deliveries && c.spans[last].offer == s.offer:
 		c.spans[last].to = s.to
 	default:
 		c.spans = append(c.spans, s)
@@ -94,7 +95,7 @@ func (c *checkpoint) encode(limit int) []byte {
 	}
 	at := c.floor
 	for _, s := range c.spans {
-		longer := binary.AppendVarint(binary.AppendVarint(binary.AppendVarint(b, s.from-at), s.to-s.from), int64(s.deliveries))
+		longer := binary.AppendVarint(binary.AppendVarint(binary.AppendVarint(b, s.from-at), s.to-s.from), int64(s.deliveries-int(s.offer)))
 		if len(longer) > limit {
 			break
 		}
@@ -122,8 +123,8 @@ func decodeCheckpoint(b []byte) (c checkpoint, ok bool) {
 		after: numbers[1] + numbers[2], sum: uint32(numbers[3]), intact: instant(numbers[0] * time.Minute.Milliseconds()),
 	}}
 	for at, rest := c.floor, numbers[4:]; len(rest) > 0; rest = rest[3:] {
-		s := span{at + rest[0], at + rest[0] + rest[1], int(rest[2])}
-		if s.from < at || s.to <= s.from || s.deliveries < 0 {
+		s := span{at + rest[0], at + rest[0] + rest[1], int(max(rest[2], 0)), ticket(max(-rest[2], 0))}
+		if s.from < at || s.to <= s.from || s.offer.place() >= maxOffers {
 			return checkpoint{}, false
 		}
 		c.spans, at = append(c.spans, s), s.to

@@ -304,9 +304,9 @@ func TestAHalfWrittenCheckpointLeavesOneWhole(t *testing.T) {
 	o := newOneQueue(t, testbroker.URL(t, testbroker.Rocket), driver.Shared, 1)
 	ctx, s := t.Context(), firstSession(t, o.admin)
 	j := &journal{queueID: queueID{o.intake.Topic, 0}, group: "g", owner: keepsJournal}
-	first, second := checkpoint{floor: 1, spans: []span{{2, 9, 0}}}, checkpoint{floor: 9}
+	first, second := checkpoint{floor: 1, spans: []span{{from: 2, to: 9}}}, checkpoint{floor: 9}
 	for i := range int64(1000) {
-		second.add(span{10 + 2*i, 11 + 2*i, int(i % 3)})
+		second.add(span{from: 10 + 2*i, to: 11 + 2*i, deliveries: int(i % 3)})
 	}
 	for _, c := range []checkpoint{first, second} {
 		_, err := j.save(ctx, s, c, unsure)

@@ -37,11 +37,11 @@ func (q *queue) drainedLocked(now time.Time, full bool) bool {
 	case d.paused && waited < drainWait:
 		return false
 	case d.paused && full && q.overworkedLocked():
-		return true
+		return !q.member.sharing // offers need no handler to end
 	case !d.began.IsZero() && q.floorLocked() < d.deliveredEnd:
 		q.unpauseLocked()
 		return false
-	case waited < longRun:
+	case waited < longRun && !q.member.sharing:
 		return true
 	}
 	*d = drain{began: now, paused: true, deliveredEnd: q.deliveredEnd, answers: r.answers}

@@ -78,7 +78,9 @@ func (r *receiver) reachedEndOf(ctx context.Context, s *session, id queueID) (bo
 
 // undeliveredLocked returns the lowest offset that is yet to be delivered.
 func (q *queue) undeliveredLocked() int64 {
-	switch {
+	switch open := q.pulledOffersLocked((*offer).isOpen); {
+	case len(open) > 0:
+		return open[0].word.offset()
 	case len(q.staged) > 0:
 		return int64(q.staged[0].Receipt.Tag)
 	case len(q.waiting) > 0:

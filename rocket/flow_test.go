@@ -160,3 +160,40 @@ func TestAReleaseIsCountedThoughItsCopyFails(t *testing.T) {
 		r.Release([]driver.Receipt{d.Receipt})
 	}
 }
+
+// A private receiver has no topic to copy to.
+func TestReleasedMessagesKeepToTheReadAhead(t *testing.T) {
+	t.Parallel()
+	const n, size = 6, 3 << 20
+	url, in := testbroker.URL(t, testbroker.Rocket), &inbox{}
+	intake := driver.Intake{Address: driver.Address{Topic: unique("large"), Group: "g"}, Mode: driver.Private, Window: n}
+	member, err := openDriver(t, testConfig(t, url)).Receive(t.Context(), intake, in)
+	must(t, err)
+	r, c := member.(*receiver), open(t, url)
+	for i := range n {
+		publish(t, c, intake.Topic, text(fmt.Sprint(i)+strings.Repeat(" ", size)))
+	}
+	first := in.await(t, n)
+	r.SetWindow(0)
+	for _, d := range first {
+		r.Release([]driver.Receipt{d.Receipt})
+	}
+	waiting := func() int {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		return r.waitingBytes
+	}
+	eventually(t, "some are read again", func() bool { return waiting() > size })
+	time.Sleep(3 * releaseGrace)
+	if bytes := waiting(); bytes > readAhead {
+		t.Errorf("%d bytes wait beyond the window", bytes)
+	}
+	r.SetWindow(n)
+	seen := map[byte]bool{}
+	for _, d := range in.await(t, 2*n)[n:] {
+		seen[d.Body[0]] = true
+	}
+	if len(seen) != n {
+		t.Errorf("%d of %d messages came again", len(seen), n)
+	}
+}

@@ -17,9 +17,14 @@ import (
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
-// releaseGrace is how long a released message waits before it is copied. Mostly
-// its whole queue is given up by then, which needs no copy.
-const releaseGrace = 200 * time.Millisecond
+const (
+	// releaseGrace is how long a released message waits before it is copied. Mostly
+	// its whole queue is given up by then, which needs no copy.
+	releaseGrace = 200 * time.Millisecond
+
+	// Waiting for a newer release is not crashing. So many redeliveries only slow the waiting down.
+	mostWhileUnreadable = 8
+)
 
 // tend stores offsets, passes on released messages and gives up the queues that
 // are no longer this member's. It reports whether there may soon be more to do.
@@ -62,12 +67,17 @@ func (m *member) tend(ctx context.Context) (busy bool, err error) {
 
 // giveUp hands over a queue that has been stopped. Its offset can pass a message that
 // is unfinished only once that has been copied, which an ordered group cannot do. The
-// checkpoint then says what is finished beyond it.
+// checkpoint then says what is finished beyond it. A member of the first release reads no
+// checkpoint, so while there is one, a queue with claims is kept for a later call.
 func (m *member) giveUp(ctx context.Context, q *queue) error {
 	r := m.receiver
+	claimed, err := q.withdrawOffers(ctx)
 	r.mu.Lock()
-	holes := q.holes()
+	holes, waits := q.holes(), claimed && m.mixed
 	r.mu.Unlock()
+	if err != nil || waits {
+		return err
+	}
 	// This comes first, as there may be no time for the copies.
 	stands, err := q.saveLast(ctx)
 	if stands && r.mode == driver.Shared && len(holes) > 0 {
@@ -89,8 +99,12 @@ func (m *member) giveUp(ctx context.Context, q *queue) error {
 // leave gives up every queue and then the membership, which protects the locks.
 func (m *member) leave(ctx context.Context) error {
 	r := m.receiver
+	m.leaving = true
 	queues := m.served()
 	r.mu.Lock()
+	if m.endClaimsLocked() && !r.closing {
+		r.inbox.Lost(m.claimSource)
+	}
 	for _, q := range queues {
 		if q.unwanted = true; !r.closing { // the broker has left the route
 			r.inbox.Lost(q.source)
@@ -103,18 +117,30 @@ func (m *member) leave(ctx context.Context) error {
 	if m.private() {
 		return nil
 	}
-	if err := driverkit.Each(m.served(), func(_ int, q *queue) error { return m.giveUp(ctx, q) }); err != nil {
+	if err := m.answerClaims(ctx); err != nil {
 		return err
+	}
+	for {
+		if err := driverkit.Each(m.served(), func(_ int, q *queue) error { return m.giveUp(ctx, q) }); err != nil {
+			return err
+		}
+		if len(m.served()) == 0 {
+			break
+		}
+		if _, err := m.balance(ctx); err != nil {
+			return err
+		}
+		if err := driverkit.Sleep(ctx, tick); err != nil {
+			return err
+		}
 	}
 	if err := m.control.unlock(ctx, r.members, m.self.session, slices.Collect(maps.Keys(m.locked))...); err != nil {
 		return err
 	}
-	if m.idler != nil {
-		if err := m.idler.unregister(ctx, r.members, m.self.String()); err != nil {
-			return err
-		}
+	if err := errors.Join(m.advert.unlist(ctx), m.idler.unlist(ctx)); err != nil {
+		return err
 	}
-	return m.control.unregister(ctx, r.members, identity{r.id, m.self.session, false}.String())
+	return m.control.unlist(ctx)
 }
 
 // passOn makes released messages available again.
@@ -122,14 +148,17 @@ func (m *member) passOn(ctx context.Context, q *queue, offsets []int64) error {
 	unread, err := m.requeue(ctx, q, offsets)
 	m.receiver.mu.Lock()
 	defer m.receiver.mu.Unlock()
-	q.released = append(q.released, unread...)
+	if q.released = append(q.released, unread...); len(unread) > 0 {
+		q.releasedAt = time.Now()
+	}
 	m.receiver.deliverLocked()
 	return err
 }
 
 // requeue copies messages to the group's own topic, for any member. One that
 // cannot be copied is put back for this receiver. They are read again, since a
-// handler may have written to the body; unread are those that could not be.
+// handler may have written to the body; unread are those that could not be, or
+// for which there is no room yet.
 func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread []int64, err error) {
 	r := m.receiver
 	slices.Sort(offsets)
@@ -141,10 +170,10 @@ func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread
 			if got.moved && !q.stopped {
 				q.takeLocked(&got, nil)
 			}
-			return offsets, errors.Join(err, errors.New("the queue no longer has the offset of an unfinished message"))
+			return append(unread, offsets...), errors.Join(err, errors.New("the queue no longer has the offset of an unfinished message"))
 		}
 		if failure != nil {
-			return offsets, failure
+			return append(unread, offsets...), failure
 		}
 		n, _ := slices.BinarySearch(offsets, got.next)
 		covered := offsets[:n]
@@ -163,17 +192,19 @@ func (m *member) requeue(ctx context.Context, q *queue, offsets []int64) (unread
 			if i < 0 {
 				r.client.cfg.Logger.Error("mq: RocketMQ deleted a message before it was finished; see its fileReservedTime", q.attributes("offset", offset)...)
 			}
-			if i >= 0 && !copied[i] {
-				q.putBackLocked(&records[i], counts[i])
-			} else {
+			if i < 0 || copied[i] {
 				q.finish(offset)
+			} else if !q.putBackLocked(&records[i], counts[i]) {
+				unread = append(unread, offset)
 			}
 		}
 		q.touchLocked()
 		r.mu.Unlock()
-		offsets = offsets[n:]
+		if offsets = offsets[n:]; len(unread) > 0 && m.private() {
+			break
+		}
 	}
-	return nil, err
+	return append(unread, offsets...), err
 }
 
 // redeliveries returns the count that each of the unfinished records is to come back with.
@@ -181,16 +212,14 @@ func (q *queue) redeliveries(records []remoting.Record) []int {
 	r := q.member.receiver
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	const mostWhileUnreadable = 8
 	counts := make([]int, len(records))
 	for i := range records {
-		counts[i] = q.copyCount(&records[i])
+		counts[i] = r.copyCount(q.topic, &records[i])
 		if e := q.find(records[i].QueueOffset); e != nil {
 			if counts[i] += int(e.deliveries); e.progress == released {
 				counts[i]++
 			}
 		}
-		// Waiting for a newer release is not crashing. This many only slow the waiting down.
 		if counts[i] > mostWhileUnreadable && decode(&records[i]).Unreadable != nil {
 			counts[i] = mostWhileUnreadable
 		}
@@ -208,8 +237,8 @@ func countedCopy(record *remoting.Record, redeliveries int) envelope {
 }
 
 // copyCount returns the count of a copy. Those are only in the group's own topic.
-func (q *queue) copyCount(record *remoting.Record) int {
-	if q.topic != q.member.receiver.own.name {
+func (g *group) copyCount(topic string, record *remoting.Record) int {
+	if topic != g.own.name {
 		return 0
 	}
 	return int(min(max(number(record.Properties.Get(primitive.PropertyReconsumeTime)), 0), 1<<30))

@@ -94,11 +94,28 @@ func (j *journal) load(ctx context.Context, s *session) (c checkpoint, reset boo
 		// The offset moves on alone while there are no spans.
 		if found && (c.floor == offset || c.floor < offset && len(c.spans) == 0) {
 			c.floor, j.serial = offset, serial
-			return c, false, nil
+			return c, false, j.addDoneOffers(ctx, s, c.spans)
 		}
 		reset = reset || found
 	}
 	return checkpoint{floor: offset}, reset, nil
+}
+
+// addDoneOffers marks as finished what claimants have finished since the checkpoint.
+func (j *journal) addDoneOffers(ctx context.Context, s *session, spans []span) error {
+	var offers []int
+	for i := range spans {
+		if spans[i].offer != 0 {
+			offers = append(offers, i)
+		}
+	}
+	return eachWord(offers, func(i int) error {
+		word, err := s.readOffer(ctx, j.queueID, j.group, spans[i].offer.place())
+		if word.is(spans[i].offer.word(spans[i].from)) && word.state() == offerDone {
+			spans[i].offer = 0
+		}
+		return err
+	})
 }
 
 func (j *journal) read(ctx context.Context, s *session, serial int64) (c checkpoint, found bool, err error) {

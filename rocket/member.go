@@ -21,6 +21,8 @@ const (
 	tick = 50 * time.Millisecond
 	// balancePeriod covers the changes of membership that nobody announces.
 	balancePeriod = time.Second
+	// memberHeartbeat is well inside the two minutes for which a heartbeat counts.
+	memberHeartbeat = 30 * time.Second
 	// lockTrust is how long a lock is relied on, of the minute that it lasts.
 	lockTrust = 45 * time.Second
 )
@@ -40,17 +42,38 @@ type member struct {
 	// changed asks for the queues to be divided again, dirty for them to be tended
 	// within a tick, and urgent at once.
 	changed, dirty, urgent chan struct{}
+	// offerable asks for a round of offers, and claimable for one of claims.
+	offerable, claimable chan struct{}
 
 	// Under the receiver's mutex:
 	queues map[queueID]*queue
-	pulls  *session
+	pulls  *registration
 	former map[queueID]*recollection
 	// vacated is a queue of dead letters that is left to the renewer for now.
 	vacated queueID
+	// sessions are those that were listed at listedAt. mixed says that one is of the first
+	// release, and sharing that this member is to offer what waits.
+	sessions       []int64
+	listedAt       time.Time
+	mixed, sharing bool
+	// offersOpen says that some of its own are, and kept is how many of them are stale.
+	offersOpen bool
+	kept       int
+	// othersOffer has the queues that other members name. They are next searched at searchAt.
+	othersOffer       []queueID
+	searchAt, foundAt time.Time
+	claimSource       driver.Source
 
-	control *session
-	// idler is a second socket, which tells the others that this member wants no queues.
-	idler *session
+	// offerMu is held through a round of offers, and guards the next few fields.
+	offerMu                 sync.Mutex
+	advert                  *registration
+	advertised              []queueID
+	advertisedAt, sampledAt time.Time
+	sampledAnswers          int64
+
+	control *registration
+	// idler is a second entry in the list, which tells the others that this member wants no queues.
+	idler *registration
 	self  identity
 	// peers are the members as last listed. After a reconnect, those of them that are
 	// not listed yet are awaited, since each knows more of its queues than the broker.
@@ -59,15 +82,17 @@ type member struct {
 	// suspects are sessions that may hold locks, with when each was first missed.
 	suspects map[int64]time.Time
 	// locked has the queues whose locks this session may hold, whatever the replies said.
-	locked           map[queueID]bool
-	beaten, enquired time.Time
-	refusals         int
-	lapse            *time.Timer
+	locked            map[queueID]bool
+	renewed, enquired time.Time
+	leaving           bool
+	refusals          int
+	lapse             *time.Timer
 }
 
 func newMember(r *receiver, b *broker, known *route) *member {
 	m := &member{
 		receiver: r, broker: b, changed: make(chan struct{}, 1), dirty: make(chan struct{}, 1), urgent: make(chan struct{}, 1),
+		offerable: make(chan struct{}, 1), claimable: make(chan struct{}, 1),
 		queues: map[queueID]*queue{}, suspects: map[int64]time.Time{},
 		former: map[queueID]*recollection{},
 	}
@@ -92,20 +117,21 @@ func (m *member) Connect(ctx context.Context) (err error) {
 			t.heed(err)
 		}
 	}()
-	if m.control, err = m.broker.dial(ctx, func(*remoting.Command) { wait.Notify(m.changed) }); err != nil {
+	if m.control, err = m.broker.register(ctx, r.members, m.changed); err != nil {
 		return err
 	}
-	if err := r.settleOn(ctx, m.control); err != nil {
+	if err := r.settleOn(ctx, m.control.session); err != nil {
 		return err
 	}
 	pulls := m.control
 	if r.client.proxied { // which drops a small reply that meets a large one
-		if pulls, err = m.broker.dial(ctx, nil); err != nil {
+		if pulls, err = m.broker.register(ctx, "", nil); err != nil {
 			return err
 		}
 	}
 	r.mu.Lock()
-	m.pulls, r.attending[m.broker] = pulls, m
+	r.lastSource++
+	m.pulls, m.claimSource, r.attending[m.broker] = pulls, r.lastSource, m
 	for _, q := range m.queues { // a private receiver's, which go on where they were
 		q.cancelPullLocked()
 		q.pullLocked()
@@ -123,8 +149,10 @@ func (m *member) Connect(ctx context.Context) (err error) {
 func (m *member) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
 	var watching sync.WaitGroup
 	ctx, stop := context.WithCancelCause(ctx)
+	stopSharing := m.startSharing(ctx)
 	defer func() {
 		stop(nil)
+		stopSharing()
 		watching.Wait()
 		m.receiver.joined.Add(-1)
 		if m.disconnect(); !wait.Closed(quit) {
@@ -141,7 +169,7 @@ func (m *member) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
 		case <-ctx.Done():
 		}
 	})
-	m.lapse = time.AfterFunc(lockTrust, func() { control.Break(errLocksLapsed) })
+	m.lapse = time.AfterFunc(lockTrust, func() { stop(errLocksLapsed) })
 	defer m.lapse.Stop()
 
 	timer := time.NewTimer(0)
@@ -187,6 +215,7 @@ func (m *member) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
 		case <-m.changed:
 			balanceAt = time.Time{}
 		case <-quit:
+			stopSharing()
 			return m.leave(ctx)
 		case <-ctx.Done():
 			return context.Cause(ctx)
@@ -194,7 +223,23 @@ func (m *member) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
 	}
 }
 
-// disconnect drops the member's sockets. The broker then counts it out, so it
+// startSharing tends offers and claims until stop is called, which lets a round finish.
+func (m *member) startSharing(ctx context.Context) (stop func()) {
+	if m.receiver.mode != driver.Shared {
+		return func() {}
+	}
+	var running sync.WaitGroup
+	stopped := make(chan struct{})
+	wait.Notify(m.claimable) // for the answers that an outage has held up
+	running.Go(func() { m.repeat(ctx, stopped, m.offerable, true, m.tendOffers) })
+	running.Go(func() { m.repeat(ctx, stopped, m.claimable, false, m.tendClaims) })
+	return sync.OnceFunc(func() {
+		close(stopped)
+		running.Wait()
+	})
+}
+
+// disconnect lets go of the member's sockets. The broker then counts it out, so it
 // must start nothing more from its queues.
 func (m *member) disconnect() {
 	r := m.receiver
@@ -210,14 +255,15 @@ func (m *member) disconnect() {
 			q.loseLocked()
 		}
 	}
+	if m.endClaimsLocked() {
+		r.inbox.Lost(m.claimSource)
+	}
 	r.deliverLocked()
 	r.mu.Unlock()
-	for _, s := range []*session{pulls, m.control, m.idler} {
-		if s != nil {
-			_ = s.Close()
-		}
+	for _, reg := range slices.Compact([]*registration{m.advert, m.idler, pulls, m.control}) {
+		reg.release()
 	}
-	m.control, m.idler = nil, nil
+	m.control, m.idler, m.advert, m.advertised = nil, nil, nil, nil
 }
 
 // listed returns the broker's queues of the group's topics.

@@ -100,7 +100,7 @@ func membersChangeWithoutDuplicates(t *testing.T, url string, rounds int) {
 	}
 }
 
-// Every queue has a handler that runs for longer than its lock lasts, while a
+// Every queue of an ordered group has a handler that runs for longer than its lock lasts, while a
 // second member keeps asking for half of them.
 func locksOutlastSlowHandlers(t *testing.T, url string) {
 	const lockLife, slots = time.Minute, 32
@@ -115,7 +115,7 @@ func locksOutlastSlowHandlers(t *testing.T, url string) {
 			t.Errorf("a slow handler was cancelled: %v", context.Cause(ctx))
 		}
 		return nil
-	}), mq.WithConcurrency(slots))
+	}), mq.WithConcurrency(slots), mq.WithOrdering())
 	must(t, err)
 	finish := sync.OnceFunc(func() { close(release) })
 	defer finish()
@@ -127,7 +127,7 @@ func locksOutlastSlowHandlers(t *testing.T, url string) {
 	slow.awaitAll(t, msgs[:slots])
 	publish(t, first, topic, msgs[slots:]...)
 
-	other := subscribe(t, second, topic, "g", nil)
+	other := subscribe(t, second, topic, "g", nil, mq.WithOrdering())
 	time.Sleep(lockLife + 3*time.Second)
 	if n := other.distinct(); n > 0 {
 		t.Errorf("the second member got %d messages from queues whose handlers were running", n)

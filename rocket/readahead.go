@@ -22,16 +22,15 @@ func (q *queue) reserveLocked(bytes int) {
 	q.reservedBytes = bytes
 }
 
-// hasRoomLocked reports whether the queue's next page will fit, if it is like the last.
-func (q *queue) hasRoomLocked() bool {
-	r := q.member.receiver
+// hasRoomLocked reports whether so much more may wait. A queue's next page is taken to be like its last.
+func (r *receiver) hasRoomLocked(bytes int) bool {
 	taken := r.waitingBytes + r.reservedBytes
-	return taken == 0 || taken+q.pageBytes <= readAhead
+	return taken == 0 || taken+bytes <= readAhead
 }
 
 // unblockLocked pulls the queues that have waited for room, the longest first.
 func (r *receiver) unblockLocked() {
-	for len(r.blocked) > 0 && r.window > 0 && r.blocked[0].hasRoomLocked() {
+	for len(r.blocked) > 0 && r.blocked[0].member.pullingLocked() && r.hasRoomLocked(r.blocked[0].pageBytes) {
 		q := r.blocked[0]
 		r.blocked = slices.Delete(r.blocked, 0, 1)
 		q.startPullLocked(false)
@@ -42,7 +41,7 @@ func (r *receiver) unblockLocked() {
 // page there. Nobody knows the size of what a parked pull will bring.
 func (q *queue) fitLocked(got *page, deliveries []driver.Delivery) []driver.Delivery {
 	r := q.member.receiver
-	fitting, free, taken := len(deliveries), r.window-r.inFlight, r.waitingBytes+r.reservedBytes
+	fitting, free, taken := len(deliveries), r.window-r.inFlight-r.kept, r.waitingBytes+r.reservedBytes
 	if q.drain.paused {
 		free = 0
 	}

@@ -23,7 +23,9 @@ type receiver struct {
 	mode    driver.Mode
 	tags    string // as the broker filters by them
 	id      int64
-	began   time.Time
+	// guest says that the receiver is a tool's, which takes no work from other members.
+	guest bool
+	began time.Time
 	// silentResets says that a broker may not tell a pull that its offset was reset.
 	silentResets bool
 	// joined counts the members that are connected.
@@ -33,12 +35,15 @@ type receiver struct {
 	mu         sync.Mutex
 	window     int
 	inFlight   int
+	kept       int       // of the window, for stale offers
 	answers    int64     // how many deliveries have been acknowledged or released
 	idleSince  time.Time // when a shared receiver's window closed
 	lastSource driver.Source
 	sources    map[driver.Source]*queue
 	ready      []*queue // those with messages waiting, in the order of their turns
 	batch      []driver.Delivery
+	claims     map[uint64]*claim // by their receipts' tags
+	lastClaim  uint64
 	// waitingBytes are pulled and not yet in the window, and reservedBytes are expected of
 	// the pulls under way. The blocked queues wait in turn until there is room for more.
 	waitingBytes, reservedBytes int
@@ -54,7 +59,7 @@ type receiver struct {
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
 	r := &receiver{
-		inbox: inbox, mode: intake.Mode, tags: tagFilter(intake.Tags), id: newID(), window: intake.Window,
+		inbox: inbox, mode: intake.Mode, tags: tagFilter(intake.Tags), id: newID(), window: intake.Window, guest: intake.Guest, claims: map[uint64]*claim{},
 		sources: map[driver.Source]*queue{}, attending: map[*broker]*member{}, ends: map[servedQueue]int64{}, troubles: map[*broker]error{},
 		silentResets: strings.HasPrefix(c.capabilities.Version, "4."),
 	}
@@ -113,7 +118,7 @@ func (r *receiver) brokers(ctx context.Context) []*broker {
 func (r *receiver) Connected() bool { return r.joined.Load() > 0 }
 
 func (r *receiver) Ack(receipts []driver.Receipt) {
-	r.settle(receipts, func(q *queue, offset int64) {
+	r.settle(receipts, offerDone, func(q *queue, offset int64) {
 		if q.finish(offset); offset < q.suspectEnd { // or the next crash would count against it
 			q.hurryLocked()
 		}
@@ -122,7 +127,7 @@ func (r *receiver) Ack(receipts []driver.Receipt) {
 
 func (r *receiver) Release(receipts []driver.Receipt) {
 	now := time.Now()
-	r.settle(receipts, func(q *queue, offset int64) {
+	r.settle(receipts, offerOpen, func(q *queue, offset int64) {
 		if len(q.released) == 0 {
 			q.releasedAt = now
 		}
@@ -131,7 +136,7 @@ func (r *receiver) Release(receipts []driver.Receipt) {
 	})
 }
 
-func (r *receiver) settle(receipts []driver.Receipt, mark func(q *queue, offset int64)) {
+func (r *receiver) settle(receipts []driver.Receipt, claimed offerState, mark func(q *queue, offset int64)) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.answers += int64(len(receipts))
@@ -139,6 +144,7 @@ func (r *receiver) settle(receipts []driver.Receipt, mark func(q *queue, offset 
 	for _, receipt := range receipts {
 		if q == nil || q.source != receipt.Source {
 			if q = r.sources[receipt.Source]; q == nil {
+				r.settleClaimLocked(receipt, claimed)
 				continue
 			}
 			q.touchLocked()
@@ -151,7 +157,18 @@ func (r *receiver) settle(receipts []driver.Receipt, mark func(q *queue, offset 
 			}
 		}
 	}
-	r.deliverLocked()
+	r.refillLocked()
+}
+
+// refillLocked uses new room in the window, for offers if the receiver's own messages leave any.
+func (r *receiver) refillLocked() {
+	if r.deliverLocked(); r.inFlight < r.window {
+		for _, m := range r.attending {
+			if m.offersOpen || len(m.othersOffer) > 0 {
+				wait.Notify(m.claimable)
+			}
+		}
+	}
 }
 
 func (r *receiver) SetWindow(n int) {
@@ -159,7 +176,7 @@ func (r *receiver) SetWindow(n int) {
 	defer r.mu.Unlock()
 	toggled := (n == 0) != (r.window == 0)
 	r.window = n
-	r.deliverLocked()
+	r.refillLocked()
 	if !toggled {
 		return
 	}
@@ -200,9 +217,9 @@ func (r *receiver) Close(ctx context.Context) error {
 
 // deliverLocked fills the window from the waiting messages, each queue in its turn.
 func (r *receiver) deliverLocked() {
-	for r.inFlight < r.window && len(r.ready) > 0 {
+	for r.inFlight+r.kept < r.window && len(r.ready) > 0 {
 		q := r.ready[0]
-		n := min(len(q.waiting), max((r.window-r.inFlight)/len(r.ready), 1))
+		n := min(len(q.waiting), max((r.window-r.inFlight-r.kept)/len(r.ready), 1))
 		for i := range q.waiting[:n] {
 			q.mark(int64(q.waiting[i].Receipt.Tag), delivered)
 			q.countLocked(-q.waiting[i].Size())

@@ -59,7 +59,7 @@ func (was *recollection) outranks(j *journal, offset int64) bool {
 
 // resume signs for a queue that has been locked, and finds where to serve it from.
 func (m *member) resume(ctx context.Context, id queueID) (from resumption, err error) {
-	r, s := m.receiver, m.control
+	r, s := m.receiver, m.control.session
 	j, saved, reset, err := takeJournal(ctx, s, id, r.name, m.self.session)
 	if err != nil {
 		return from, err

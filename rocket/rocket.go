@@ -125,7 +125,7 @@ func newConn(cfg driver.Config) (*conn, error) {
 func (c *conn) greet(ctx context.Context) error {
 	c.capabilities = driver.Capabilities{
 		Broker: "RocketMQ", Version: "proxy", MaxSize: defaultSettings.maxSize - sizeReserve,
-		Pipeline: pipeline, Ordering: true, SharesBySource: true, ReplaysFinished: true, StatsLag: 3 * time.Second, MaxHold: c.cfg.MessageTimeout,
+		Pipeline: pipeline, Ordering: true, ReplaysFinished: true, StatsLag: 3 * time.Second, MaxHold: c.cfg.MessageTimeout,
 	}
 	brokers, _, err := c.listBrokers(ctx)
 	if c.proxied = remoting.Refused(err, remoting.NotSupported); c.proxied {

@@ -60,7 +60,10 @@ func (q *queue) hurryLocked() {
 // checkpointLocked describes the queue. held counts the deliveries that are out as unanswered.
 func (q *queue) checkpointLocked(held bool) checkpoint {
 	c := checkpoint{floor: q.floorLocked(), held: held, last: q.last}
-	at := c.floor
+	at, tickets := c.floor, map[int64]ticket{}
+	for _, o := range q.offers {
+		tickets[o.word.offset()] = o.ticket
+	}
 	for _, e := range q.entries {
 		if e.progress == finished {
 			continue
@@ -70,8 +73,10 @@ func (q *queue) checkpointLocked(held bool) checkpoint {
 		if held && e.progress == delivered {
 			deliveries++
 		}
-		if at = e.offset + 1; deliveries > 0 {
-			c.add(span{e.offset, at, deliveries})
+		if at = e.offset + 1; e.progress == offered {
+			c.add(span{from: e.offset, to: at, offer: tickets[e.offset]})
+		} else if deliveries > 0 {
+			c.add(span{from: e.offset, to: at, deliveries: deliveries})
 		}
 	}
 	c.add(span{from: at, to: q.next})
@@ -88,7 +93,7 @@ func (q *queue) nextSaveLocked(now time.Time) (write func(context.Context) error
 		q.lagging, q.sample, q.sampledAt = floor < q.sample, q.deliveredEnd, now
 	}
 	q.wary = q.wary && now.Before(q.waryUntil)
-	detail := q.lagging || q.urgent || len(q.inherited) > 0 || floor < q.suspectEnd
+	detail := q.lagging || q.urgent || len(q.inherited) > 0 || len(q.offers) > 0 || floor < q.suspectEnd
 	switch plain := !detail && !q.detailed; {
 	case q.urgent, q.changed && !plain && !now.Before(q.detailAt), q.changed && now.Sub(q.savedAt) >= plainPeriod:
 		c := checkpoint{floor: floor, held: true, last: q.last}
@@ -118,7 +123,7 @@ func (q *queue) save(ctx context.Context, c checkpoint, staged int) error {
 	}
 	var written int
 	if err == nil {
-		written, err = q.journal.save(ctx, q.member.control, c, q.stored)
+		written, err = q.journal.save(ctx, q.member.control.session, c, q.stored)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -149,7 +154,7 @@ func (q *queue) saveLast(ctx context.Context) (stands bool, err error) {
 	if reset {
 		c, stored = checkpoint{floor: offset}, offset
 	}
-	_, err = q.journal.save(ctx, m.control, c, stored)
+	_, err = q.journal.save(ctx, m.control.session, c, stored)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if q.stored = c.floor; err != nil {

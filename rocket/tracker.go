@@ -13,6 +13,7 @@ const (
 	waiting
 	delivered
 	released
+	offered
 )
 
 // offsetTracker follows the messages of one queue from their pull until they are finished.
@@ -82,10 +83,10 @@ func (l *offsetTracker) prune() {
 	}
 }
 
-// holes lists the unfinished offsets that precede a finished one.
+// holes lists the unfinished offsets that precede a finished one, but for those on offer.
 func (l *offsetTracker) holes() (holes []int64) {
 	for _, e := range l.entries {
-		if e.progress != finished && e.offset < l.frontier {
+		if e.progress != finished && e.progress != offered && e.offset < l.frontier {
 			holes = append(holes, e.offset)
 		}
 	}
