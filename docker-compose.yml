@@ -86,6 +86,29 @@ services:
       <<: *health
       test: wget -q -O /dev/null http://127.0.0.1:8222/healthz
 
+  kafka:
+    image: apache/kafka:4.4.0
+    # The broker advertises its own address, so its port is the same on both sides.
+    environment:
+      KAFKA_NODE_ID: 0
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 0@127.0.0.1:9093
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_LISTENERS: PLAINTEXT://:18092,CONTROLLER://127.0.0.1:9093
+      KAFKA_ADVERTISED_LISTENERS: PLAINTEXT://127.0.0.1:18092
+      KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_MIN_ISR: 1
+      KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
+    ulimits:
+      nofile: 65536
+    stop_grace_period: 60s
+    ports:
+      - "127.0.0.1:18092:18092"
+    healthcheck:
+      <<: *health
+      test: [CMD, bash, -c, "</dev/tcp/127.0.0.1/18092"]
+
   postgres:
     image: postgres:15.14
     command: postgres -c max_connections=300

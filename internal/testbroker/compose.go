@@ -24,6 +24,7 @@ var composeURLs = map[Name]string{
 	Rabbit:   rabbitURL("amqp", "127.0.0.1:18672"),
 	Rocket:   "rocketmq://127.0.0.1:18876",
 	NATS:     "nats://127.0.0.1:18222",
+	Kafka:    "kafka://127.0.0.1:18092",
 	Postgres: postgresURL("127.0.0.1:18432"),
 	MariaDB:  mariaDBDSN("127.0.0.1:18306"),
 }

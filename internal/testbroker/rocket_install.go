@@ -39,16 +39,25 @@ func (j jdk) run(ctx context.Context, dir, name string, args ...string) error {
 
 // fetchJars returns a class path of RocketMQ's artifacts and all that they need.
 func (j jdk) fetchJars(ctx context.Context, version string, artifacts ...string) (string, error) {
-	name := "rocketmq-" + artifacts[0] + "-" + version
+	var coordinates []string
+	for _, artifact := range artifacts {
+		coordinates = append(coordinates, "org.apache.rocketmq:rocketmq-"+artifact+":"+version)
+	}
+	return j.fetchMaven(ctx, "rocketmq-"+artifacts[0]+"-"+version, coordinates...)
+}
+
+// fetchMaven returns a class path of each GROUP:ARTIFACT:VERSION and all that they need.
+func (j jdk) fetchMaven(ctx context.Context, name string, coordinates ...string) (string, error) {
 	dir, err := cached(name, func(dir string) error {
 		progressf("fetching %s with Maven", name)
 		pom := []string{
 			"<project><modelVersion>4.0.0</modelVersion><packaging>pom</packaging>",
 			"<groupId>mq</groupId><artifactId>testbroker</artifactId><version>0</version><dependencies>",
 		}
-		for _, artifact := range artifacts {
-			pom = append(pom, fmt.Sprintf("<dependency><groupId>org.apache.rocketmq</groupId>"+
-				"<artifactId>rocketmq-%s</artifactId><version>%s</version></dependency>", artifact, version))
+		for _, coordinate := range coordinates {
+			part := strings.Split(coordinate, ":")
+			pom = append(pom, fmt.Sprintf("<dependency><groupId>%s</groupId><artifactId>%s</artifactId>"+
+				"<version>%s</version></dependency>", part[0], part[1], part[2]))
 		}
 		if err := (site{dir: dir}).write("pom.xml", append(pom, "</dependencies></project>")...); err != nil {
 			return err

@@ -103,6 +103,12 @@ func (l local) describe(ctx context.Context, name Name) (nodes []*Node, url stri
 			return nil, "", err
 		}
 		return c.nodes(), c.URL, nil
+	case Kafka:
+		c, err := newKafka(ctx, place, KafkaOptions{})
+		if err != nil {
+			return nil, "", err
+		}
+		return c.Nodes, c.URL, nil
 	case NATS:
 		servers, err := newNATS(place, 1, NATSOptions{})
 		if err != nil {

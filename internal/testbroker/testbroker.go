@@ -4,7 +4,8 @@
 // Most tests want the shared servers that scripts/brokers starts, and get them
 // from [URL]. A test that disturbs its server, or needs other settings, starts
 // a private one with [StartNSQD], [StartLookupd], [StartRabbit],
-// [StartRabbitCluster], [StartRocket], [StartNATS], [StartPostgres] or [StartMariaDB]. A
+// [StartRabbitCluster], [StartRocket], [StartNATS], [StartKafka],
+// [StartPostgres] or [StartMariaDB]. A
 // private server has its own ports and data, and ends with its test, or with
 // the process if that dies first. A program that is not a test uses [Run].
 //
@@ -31,6 +32,7 @@ const (
 	Rabbit   Name = "rabbit"
 	Rocket   Name = "rocket"
 	NATS     Name = "nats"
+	Kafka    Name = "kafka"
 	Postgres Name = "postgres"
 	MariaDB  Name = "mariadb"
 )
@@ -43,7 +45,7 @@ const (
 )
 
 // Names lists every kind of server.
-func Names() []Name { return []Name{NSQ, Rabbit, Rocket, NATS, Postgres, MariaDB} }
+func Names() []Name { return []Name{NSQ, Rabbit, Rocket, NATS, Kafka, Postgres, MariaDB} }
 
 // Variable is the environment variable that holds the shared server's URL.
 func (n Name) Variable() string { return "MQ_TEST_" + strings.ToUpper(string(n)) }

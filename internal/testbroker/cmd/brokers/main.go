@@ -24,7 +24,7 @@ const usage = `usage: scripts/brokers COMMAND
   stop|kill|start NAME       stop cleanly, kill -9 or restart, keeping address and data
   run [NAME...] -- PROGRAM   up, run PROGRAM with env, then down whatever this started
 
-The names are nsq, rabbit, rocket, nats, postgres and mariadb; none means all.
+The names are nsq, rabbit, rocket, nats, kafka, postgres and mariadb; none means all.
 
   RABBITMQ_VERSION=3.10.8    use this version, not 4.2.5
   ROCKETMQ_VERSION=4.9.7     use this version, not 5.5.1
