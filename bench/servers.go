@@ -26,6 +26,7 @@ const (
 	outboxServer    server = "outbox"    // nsqServer and PostgreSQL
 	rabbitServer    server = "rabbit"
 	rocketServer    server = "rocket"
+	natsServer      server = "nats"
 	syncFlushServer server = "rocket-sync-flush"
 	// RocketMQ 5.5.1 spins a thread whenever it is idle, once it has ended a transaction.
 	txRocketServer  server = "rocket-transactions"
@@ -82,6 +83,10 @@ func (s server) start(t testbroker.T) site {
 		if s == outboxServer {
 			at.endpoints[direct] = contender.Endpoint{URL: url, Database: testbroker.StartPostgres(t).URL}
 		}
+	case natsServer:
+		n := testbroker.StartNATS(t, testbroker.NATSOptions{TLS: ca, Config: []string{"allow_non_tls: true"}})
+		reach(n.URL, n.URL)
+		reachFar(n.Addr)
 	case rabbitServer:
 		n := testbroker.StartRabbit(t, testbroker.RabbitOptions{TLS: ca})
 		reach(n.URL, n.TLSURL)

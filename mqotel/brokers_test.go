@@ -20,13 +20,14 @@ import (
 	"github.com/mq/mq/internal/testbroker"
 	"github.com/mq/mq/mqotel"
 	"github.com/mq/mq/mqsql"
+	_ "github.com/mq/mq/nats"
 	_ "github.com/mq/mq/nsq"
 	_ "github.com/mq/mq/rabbit"
 	_ "github.com/mq/mq/rocket"
 )
 
 func TestOnEveryBroker(t *testing.T) {
-	for _, broker := range []testbroker.Name{"mem", testbroker.NSQ, testbroker.Rabbit, testbroker.Rocket} {
+	for _, broker := range []testbroker.Name{"mem", testbroker.NSQ, testbroker.Rabbit, testbroker.Rocket, testbroker.NATS} {
 		t.Run(string(broker), func(t *testing.T) {
 			t.Parallel()
 			url := memURL()

@@ -35,7 +35,9 @@ type consumer struct {
 	*jetstream.ConsumerInfo
 }
 
-func (c consumer) nextSubject() string { return apiPrefix + "CONSUMER.MSG.NEXT." + c.Stream + "." + c.Name }
+func (c consumer) nextSubject() string {
+	return apiPrefix + "CONSUMER.MSG.NEXT." + c.Stream + "." + c.Name
+}
 
 func findConsumer(ctx context.Context, stream jetstream.Stream, name string) (consumer, error) {
 	found, err := stream.Consumer(ctx, name)
@@ -165,12 +167,12 @@ func (a api) findGroup(ctx context.Context, address driver.Address) (g *group, e
 		if stream == nil {
 			continue
 		}
-		found, err := findConsumer(ctx, stream, g.name)
-		if err == nil && stream == g.plain && !g.isReadBy(found.ConsumerInfo) {
+		switch found, err := findConsumer(ctx, stream, g.name); {
+		case err == nil && stream == g.plain && !g.isReadBy(found.ConsumerInfo):
 			return nil, fmt.Errorf("%w: consumer %s reads other subjects", driver.ErrNotFound, g.name)
-		} else if err == nil {
+		case err == nil:
 			g.consumers = append(g.consumers, found)
-		} else if !isMissing(err) || len(g.consumers) == 0 {
+		case !isMissing(err) || len(g.consumers) == 0:
 			return nil, err
 		}
 	}

@@ -85,7 +85,8 @@ func (l *lock) step(ctx context.Context) error {
 	}
 	var orders []*order
 	var all []progress
-	earlier := append(state.Progress, make([]progress, len(g.consumers))...)
+	earlier := make([]progress, len(g.consumers))
+	copy(earlier, state.Progress)
 	for i, c := range g.consumers {
 		o := newOrder(earlier[i], c.ConsumerInfo, state.Owner != "" && state.Owner != l.name)
 		orders, all = append(orders, o), append(all, o.progress(nil))

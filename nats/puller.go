@@ -69,7 +69,7 @@ func (r *receiver) newPuller(c consumer, source driver.Source, o *order) *puller
 	return &puller{
 		receiver: r, consumer: c, source: source, order: o, tasks: driverkit.NewTasks(r.socket.life),
 		arrivals: make(chan *natsgo.Msg, 2*maxCredit),
-		held: map[uint64]string{}, lastBusy: time.Now(), paused: o != nil,
+		held:     map[uint64]string{}, lastBusy: time.Now(), paused: o != nil,
 	}
 }
 

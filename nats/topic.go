@@ -71,7 +71,9 @@ func (a api) existingTopic(ctx context.Context, name string) (*topic, error) {
 	return t, err
 }
 
-func isOurs(stream jetstream.Stream) bool { return stream.CachedInfo().Config.Metadata[metaLayout] != "" }
+func isOurs(stream jetstream.Stream) bool {
+	return stream.CachedInfo().Config.Metadata[metaLayout] != ""
+}
 
 func (a api) ownConfig(t *topic) jetstream.StreamConfig {
 	cfg := jetstream.StreamConfig{
@@ -118,7 +120,9 @@ func (t *topic) keeperConfig() jetstream.ConsumerConfig {
 }
 
 // keepsBacklog reports whether mq's own stream has had no group yet.
-func (t *topic) keepsBacklog() bool { return t.own.CachedInfo().Config.Retention == jetstream.LimitsPolicy }
+func (t *topic) keepsBacklog() bool {
+	return t.own.CachedInfo().Config.Retention == jetstream.LimitsPolicy
+}
 
 func (a api) setRetention(ctx context.Context, t *topic, policy jetstream.RetentionPolicy) error {
 	cfg := t.own.CachedInfo().Config

@@ -73,6 +73,7 @@ func TestOnRealBrokers(t *testing.T) {
 		{testbroker.NSQ, "NSQ", testbroker.Rabbit},
 		{testbroker.Rabbit, "RabbitMQ", testbroker.Rocket},
 		{testbroker.Rocket, "RocketMQ", testbroker.NSQ},
+		{testbroker.NATS, "NATS", testbroker.NSQ},
 	} {
 		t.Run(c.broker, func(t *testing.T) {
 			t.Parallel()

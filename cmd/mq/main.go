@@ -1,5 +1,5 @@
-// Command mq publishes, consumes, inspects and moves messages on NSQ, RabbitMQ and
-// RocketMQ. Run "mq help", or see docs/cli.md.
+// Command mq publishes, consumes, inspects and moves messages on NSQ, RabbitMQ,
+// RocketMQ and NATS. Run "mq help", or see docs/cli.md.
 package main
 
 import (
@@ -12,6 +12,7 @@ import (
 	"golang.org/x/term"
 
 	_ "github.com/mq/mq/mem"
+	_ "github.com/mq/mq/nats"
 	_ "github.com/mq/mq/nsq"
 	_ "github.com/mq/mq/rabbit"
 	_ "github.com/mq/mq/rocket"

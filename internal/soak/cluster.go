@@ -42,6 +42,11 @@ func startCluster(t testbroker.T, name testbroker.Name) (*cluster, error) {
 		for _, broker := range c.rocket.Brokers {
 			c.brokers = append(c.brokers, broker.Node)
 		}
+	case testbroker.NATS:
+		c.scheme = "nats://"
+		for _, server := range testbroker.StartNATSCluster(t, testbroker.NATSOptions{}) {
+			c.hosts, c.brokers = append(c.hosts, server.Addr), append(c.brokers, server.Node)
+		}
 	default:
 		return nil, errors.New("not a broker")
 	}

@@ -39,6 +39,7 @@ var columns = map[testbroker.Name]int{
 	testbroker.NSQ:    0,
 	testbroker.Rabbit: 1,
 	testbroker.Rocket: 2,
+	testbroker.NATS:   1,
 }
 
 const brokerKill = "broker-kill"

@@ -15,6 +15,7 @@ import (
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/internal/faultnet"
+	_ "github.com/mq/mq/nats"
 	_ "github.com/mq/mq/nsq"
 	_ "github.com/mq/mq/rabbit"
 	_ "github.com/mq/mq/rocket"
@@ -95,7 +96,7 @@ func runWorker(role string) (err error) {
 	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, nil)).With("worker", fmt.Sprint(role, " ", w.slot)))
 	network := faultnet.New(new(net.Dialer).DialContext)
 	options := []mq.Option{mq.WithDialer(network.Dial), clientOptions(slog.Default())}
-	if role == poisonedRole && strings.HasPrefix(url, "nsq:") {
+	if role == poisonedRole && (strings.HasPrefix(url, "nsq:") || strings.HasPrefix(url, "nats:")) {
 		options = append(options, mq.WithMessageTimeout(time.Second)) // each death costs a whole lease
 	}
 	if w.client, err = mq.Open(ctx, url, options...); err != nil {

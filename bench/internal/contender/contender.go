@@ -26,6 +26,8 @@ const (
 	Watermill         Kind = "Watermill"
 	CDK               Kind = "Go CDK"
 	Stock             Kind = "stock client"
+	NATSGo            Kind = "nats.go"
+	WatermillNATS     Kind = "Watermill NATS"
 	GoChannel         Kind = "gochannel"
 	BlockingGoChannel Kind = "gochannel blocking"
 	MemPubSub         Kind = "mempubsub"
@@ -39,6 +41,8 @@ func (k Kind) Loader() Kind {
 		return MQ
 	case AMQP, Watermill, CDK:
 		return TunedAMQP
+	case WatermillNATS:
+		return NATSGo
 	default:
 		return k
 	}
@@ -67,6 +71,7 @@ type Config struct {
 	InFlight   int // for each topic; 0 leaves it to the library
 
 	SlowJobs      bool // each handler takes one message at a time
+	Pooled        bool // a client that calls back on one goroutine passes messages to Handlers of them
 	LowLatency    bool
 	Ordered       bool
 	Broadcast     bool
@@ -136,6 +141,10 @@ func Open(ctx context.Context, kind Kind, cfg Config) (Client, error) {
 		return openRabbitPubSub(cfg)
 	case Stock:
 		return openStock(cfg)
+	case NATSGo:
+		return openNATSGo(cfg)
+	case WatermillNATS:
+		return openWatermillNATS(cfg)
 	case GoChannel, BlockingGoChannel:
 		return openGoChannel(cfg, kind == BlockingGoChannel), nil
 	case MemPubSub:

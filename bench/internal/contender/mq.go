@@ -9,6 +9,7 @@ import (
 
 	"github.com/mq/mq"
 	_ "github.com/mq/mq/mem"
+	_ "github.com/mq/mq/nats"
 	_ "github.com/mq/mq/nsq"
 	_ "github.com/mq/mq/rabbit"
 	_ "github.com/mq/mq/rocket"

@@ -24,6 +24,8 @@ func Sweep(ctx context.Context, cfg Config) error {
 		return sweepRabbit(ctx, cfg)
 	case "rocketmq":
 		return sweepRocket(ctx, cfg)
+	case "nats":
+		return sweepNATS(ctx, cfg)
 	default:
 		return nil
 	}
