@@ -31,7 +31,7 @@ func TestTheTimestampIsThatOfEnqueue(t *testing.T) {
 
 func TestABodyAloneGoesBare(t *testing.T) {
 	on(t, dialects, func(r *rig) {
-		client, topic := r.client(testbroker.URL(r, testbroker.NSQ)+"?bare=true"), "bare-"+mq.NewID()
+		client, topic := r.client(testbroker.URL(r, testbroker.NSQ), mq.WithParam("bare", "true")), "bare-"+mq.NewID()
 		deliveries := r.subscribe(client, topic)
 		// An ID of the user's would be lost, even if it looks like one of the library's.
 		r.enqueue(topic, mq.Message{ID: "order-1", Body: []byte("named")}, mq.Message{ID: mq.NewID(), Body: []byte("named")}, mq.Message{Body: []byte("enqueued")})

@@ -86,7 +86,7 @@ func (l local) describe(ctx context.Context, name Name) (nodes []*Node, url stri
 		if err != nil {
 			return nil, "", err
 		}
-		return []*Node{n.Node}, n.URL, nil
+		return []*Node{n.Node}, n.URL + "?nsqd_http=" + n.HTTPAddr, nil
 	case Rabbit:
 		epmd, rabbits, err := newRabbits(ctx, place, 1, RabbitOptions{})
 		if err != nil {
