@@ -88,6 +88,10 @@ type Outgoing struct {
 	// would, with none of mq's fields and headers that do not fit.
 	Salvage bool
 
+	// Spare marks a dead letter that a scan has seen, and sends to the back. A driver
+	// that might deliver it ahead of older ones puts it in a second queue of the group,
+	// and gives both their share of the window. Any other ignores this.
+	Spare bool
 	// Err is nil on entry, and left so only if the broker confirmed the message.
 	// mq resends after [ErrUnavailable], and after [ErrUnconfirmed] unless that is
 	// [ErrUnreplicated]. Any other error is final and, but for [ErrRejected], means

@@ -24,7 +24,7 @@ const (
 type labels struct {
 	mu      sync.RWMutex
 	unswept map[endpoint]bool // nil unless a sweep is to come
-	denied  map[string]bool   // the topics whose labels this account may not publish to
+	denied  map[string]bool   // the topics whose labels or spare this account may not publish to
 }
 
 // routeTo is [settings.topicFor], but gives an account without labels the whole topic.
@@ -37,6 +37,16 @@ func (c *cluster) routeTo(to driver.Address) string {
 		}
 	}
 	return c.topicFor(to)
+}
+
+// spareOf returns a dead-letter group's second topic, unless this account is denied it.
+func (c *cluster) spareOf(group driver.Address) string {
+	c.labels.mu.RLock()
+	defer c.labels.mu.RUnlock()
+	if c.labels.denied[group.Topic] {
+		return group.Topic
+	}
+	return backlogTopic(group.Topic)
 }
 
 func (l *labels) deny(topic string) {

@@ -51,6 +51,9 @@ func (p *plan) admit(c *cluster, n *node, batch []*driver.Outgoing) {
 			to, topic, bare = m.To, p.topicFor(c, n, m.To), c.goesBare(m.To)
 		}
 		e := entry{message: m, topic: topic, headAt: len(p.heads)}
+		if m.Spare {
+			e.topic = c.spareOf(to)
+		}
 		if !bare {
 			p.heads = envelope.Append(p.heads, &m.Message)
 		} else if m.Err = vetBare(m); m.Err != nil {

@@ -120,7 +120,7 @@ func (c *conn) account(n *node, p *plan, result wire.Result) (again []*driver.Ou
 	refusedEntry := p.entries[p.commands[next]]
 	switch {
 	case result.Refusal == "", n.learn(result.Refusal):
-	case errors.Is(result.Refusal.Verdict(), driver.ErrDenied) && isEphemeral(refusedEntry.topic):
+	case errors.Is(result.Refusal.Verdict(), driver.ErrDenied) && refusedEntry.hasStandIn():
 		c.labels.deny(refusedEntry.message.To.Topic)
 	default:
 		driverkit.FailAll(p.messages(next, next+1), driverkit.Reclassify(cause, result.Refusal.Verdict()))
@@ -133,6 +133,11 @@ func (c *conn) account(n *node, p *plan, result wire.Result) (again []*driver.Ou
 		return nil
 	}
 	return unexecuted
+}
+
+// hasStandIn reports whether e's own topic will do, if the one chosen for it is denied.
+func (e *entry) hasStandIn() bool {
+	return isEphemeral(e.topic) || e.message.Spare && e.topic != e.message.To.Topic
 }
 
 // reach returns the publishing connection. It tries each node once, and waits for one

@@ -23,6 +23,8 @@ const (
 	Keep
 	// Rotate sends the message to the back of its queue, marked with [Config.Pass].
 	Rotate
+	// RotateToSpare is Rotate with [driver.Outgoing.Spare].
+	RotateToSpare
 )
 
 const (

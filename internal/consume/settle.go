@@ -76,9 +76,9 @@ func (s *Subscription) settleLocked(l *lease, r Outcome, reason string) {
 		if s.ackLocked(l); !l.waited {
 			l.recycle()
 		}
-	case r.Action == Rotate, r.Action == Keep && s.needsNewCount(l):
+	case r.Action == Rotate, r.Action == RotateToSpare, r.Action == Keep && s.needsNewCount(l):
 		l.Headers = stored.With(l.Headers, map[string]string{stored.Pass: s.Pass})
-		s.copyBackLocked(l)
+		s.replaceLocked(l, &driver.Outgoing{Message: l.Message, To: s.Queue, Spare: r.Action == RotateToSpare})
 	case r.Action == Keep:
 		l.dropBody() // there may be very many
 		s.holdUntilLocked(l, time.Time{}, nil)

@@ -59,6 +59,7 @@ type Scan struct {
 	passed                    map[identity]struct{}
 	seen, kept, taken, active int
 	lastActive, lastRotated   time.Time
+	rotation                  rotation
 	err                       error
 }
 
@@ -137,13 +138,16 @@ func (sc *Scan) checkSilence(ctx context.Context, members []*consume.Subscriptio
 	sc.mu.Lock()
 	failed, complete, silence := sc.err != nil, expected >= 0 && sc.taken >= expected, time.Since(sc.lastActive)
 	// The queue is never empty then, and only what has been seen comes round.
-	rotated := sc.lastRotated.Sub(sc.lastActive) > silence/2 && time.Since(sc.lastRotated) < sc.lag()
+	rotating := sc.lastRotated.After(sc.lastActive) && time.Since(sc.lastRotated) < sc.lag()
+	allSeen := expected >= 0 && sc.seen >= expected && sc.lastRotated.Sub(sc.lastActive) > silence/2 || sc.rotation.exhausted()
 	sc.mu.Unlock()
 	switch {
-	case failed, complete && disconnected, rotated && !disconnected:
+	case failed, complete && disconnected, rotating && allSeen && !disconnected:
 		return true, nil
 	case disconnected:
 		return true, fmt.Errorf("%w: a broker was out of reach on the way, so messages may have been missed", driver.ErrUnavailable)
+	case rotating:
+		return false, nil
 	}
 	if reporter, ok := members[0].Receiver().(driver.EndReporter); ok {
 		if over, err = sc.checkEnd(ctx, reporter, silence); !errors.Is(err, driver.ErrUnsupported) {
@@ -268,6 +272,7 @@ func (sc *Scan) handle(a *consume.Attempt, m *driver.Message) consume.Outcome {
 	late := !skip && sc.isLate(m)
 	failed := sc.err != nil
 	if !skip && !late {
+		sc.rotation.arrived()
 		sc.seen++
 		sc.active++
 	}
@@ -297,6 +302,9 @@ func (sc *Scan) handle(a *consume.Attempt, m *driver.Message) consume.Outcome {
 	}
 	if _, stamped := m.Headers[stored.DeadAt]; stamped && sc.kept >= maxKept && m.Size() < sc.Caps.MaxSize-64 && stored.IsDeadLetterTopic(sc.Queue.Topic) {
 		sc.lastRotated = time.Now()
+		if sc.rotation.next() {
+			return consume.Outcome{Action: consume.RotateToSpare}
+		}
 		return consume.Outcome{Action: consume.Rotate}
 	}
 	sc.kept++
