@@ -61,6 +61,11 @@ func OpenDriver(ctx context.Context, d driver.Driver, url string, opts ...Option
 	if err := apply(s, opts...); err != nil {
 		return nil, err
 	}
+	if r, ok := d.(driver.Respeller); ok {
+		if err := r.Respell(s.Params); err != nil {
+			return nil, err
+		}
+	}
 	if err := cmp.Or(dsn.Resolve(&s.Config, d.Keys()), ctx.Err()); err != nil {
 		return nil, err
 	}

@@ -98,8 +98,8 @@ func WithCredentials(user, password string) Option {
 }
 
 // WithCredentialsFunc is [WithCredentials] for a password that is rotated, or a token
-// that expires. get is called for every login, also concurrently, so it should cache
-// what is costly. Its error counts as an outage: the client tries again.
+// that expires. get is called for every login, on RabbitMQ also at every heartbeat, and
+// concurrently, so it should cache what is costly. Its error counts as an outage: the client tries again.
 func WithCredentialsFunc(get func(context.Context) (user, password string, err error)) Option {
 	return func(s *settings) error {
 		s.Credentials = func(ctx context.Context) (string, driver.Secret, error) {

@@ -5,6 +5,13 @@ import (
 	"time"
 )
 
+// Respeller is a [Driver] whose broker's own clients have URL keys of their own.
+type Respeller interface {
+	// Respell rewrites those as the keys that mq and the driver read, before mq looks at
+	// any. It refuses one that has no equivalent with [ErrInvalid] and the remedy.
+	Respell(params Params) error
+}
+
 // Extender is a [Receiver] whose broker has a [Capabilities.Lease].
 type Extender interface {
 	// Extend starts each delivery's lease again.

@@ -21,6 +21,9 @@ func (c *conn) Purge(ctx context.Context, group driver.Address) (int, error) {
 	err := c.auxiliary.use(ctx, func(w *wire.Conn) error {
 		queues := []string{c.place(group).queue}
 		inherited, err := c.countInheritance(ctx, w, group)
+		if err == nil && c.place(group).theirs {
+			err = c.vetQueue(ctx, w, queues[0])
+		}
 		if backlog, _ := c.backlog(group.Topic); inherited > 0 {
 			queues = append(queues, backlog)
 		}

@@ -34,6 +34,7 @@ type conn struct {
 
 	// What the broker's refusals have taught.
 	maxConsumers atomic.Int64 // on a channel
+	vetted       sync.Map     // other applications' queues that can serve a group
 	untimed      sync.Map     // the queues whose consumers may not name a timeout
 
 	tasks *driverkit.Tasks
@@ -42,6 +43,7 @@ type conn struct {
 var (
 	_ driver.Inspector     = (*conn)(nil)
 	_ driver.Administrator = (*conn)(nil)
+	_ driver.Replier       = (*conn)(nil)
 	_ driver.Provisioner   = (*conn)(nil)
 )
 
@@ -114,12 +116,19 @@ func (c *conn) spawn(task func()) <-chan struct{} {
 // dial tries each address once. It starts with the one that answered last, so
 // that all connections tend to use one node.
 func (c *conn) dial(ctx context.Context, role string) (w *wire.Conn, address string, err error) {
+	login, err := c.authentication(ctx)
+	if err != nil {
+		return nil, "", err
+	}
 	var failures []error
 	first := int(c.preferred.Load())
 	for i := range c.addresses {
 		index := (first + i) % len(c.addresses)
 		address = c.addresses[index]
-		if w, err = c.connect(ctx, address, role); err == nil {
+		if w, err = c.connect(ctx, address, role, login); err == nil {
+			if current, ok := login.(account); ok && c.Credentials != nil {
+				c.tasks.Go(func() { c.renewSecret(w, current) })
+			}
 			c.preferred.Store(int64(index))
 			return w, address, nil
 		}
@@ -142,7 +151,7 @@ func (c *conn) credentials() string {
 	return "user name or password"
 }
 
-func (c *conn) connect(ctx context.Context, address, role string) (*wire.Conn, error) {
+func (c *conn) connect(ctx context.Context, address, role string, login amqp.Authentication) (*wire.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.DialTimeout)
 	defer cancel()
 	socket, err := c.Dial(ctx, "tcp", address)
@@ -155,9 +164,10 @@ func (c *conn) connect(ctx context.Context, address, role string) (*wire.Conn, e
 			return nil, err
 		}
 	}
+	named, _ := login.(account)
 	return wire.Open(ctx, socket, stream, wire.Options{
-		Login: c.login(), Vhost: c.vhost, Name: c.name + " (mq, " + role + ")",
-		Heartbeat: c.Heartbeat, Timeout: c.WriteTimeout,
+		Login: login, User: named.user, Vhost: c.vhost, Name: c.name + " (mq, " + role + ")",
+		Heartbeat: c.Heartbeat, Timeout: c.WriteTimeout, ChannelMax: c.channelMax, FrameMax: c.frameMax,
 		OnAlarm: func(blocked bool, reason string) {
 			if blocked {
 				c.Logger.Warn("mq: RabbitMQ has blocked publishing", "address", address, "reason", reason)

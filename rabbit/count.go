@@ -74,6 +74,9 @@ func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, e
 	if missing(err) {
 		return driver.Stats{}, errNoGroup(group)
 	}
+	if err == nil && p.theirs {
+		err = c.vetQueue(ctx, w, p.queue)
+	}
 	members := state.Consumers                     // before a recount adds its own
 	if err == nil && isBlank(state) && !p.theirs { // a passing consumer could make theirs delete itself
 		state, err = c.recount(ctx, w, p.queue)
@@ -136,7 +139,7 @@ func (c *conn) inspectAsConsumer(ctx context.Context, w *wire.Conn, queue string
 		return state, false, err
 	}
 	defer func() { _ = wait.For(ctx, c.spawn(channel.Close)) }()
-	if err := channel.Consume(ctx, queue, name, math.MaxUint16, amqp.Table{"x-priority": int32(-1)}); err != nil {
+	if err := channel.Consume(ctx, queue, name, math.MaxUint16, amqp.Table{priorityArg: int32(-1)}); err != nil {
 		return state, false, err
 	}
 	state, err = c.inspectUntil(ctx, w, queue, c.WriteTimeout, func(state amqp.Queue) bool { return state.Consumers > 0 })

@@ -8,6 +8,7 @@ import (
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/driver/driverkit"
+	"github.com/mq/mq/rabbit/internal/header"
 	"github.com/mq/mq/rabbit/internal/ladder"
 	"github.com/mq/mq/rabbit/internal/wire"
 )
@@ -38,6 +39,9 @@ func (o *publisher) pathFor(k *routeCache, m *driver.Outgoing) ladder.Path {
 		path = ladder.Within(delay, ladder.Rung.IsCoarse)
 	}
 	stock := o.stock.Load()
+	if m.Headers != nil && header.Priority(&m.Message, o.client.place(m.To).theirs) > ladder.UsualPriority && !o.lacksUrgentRungs() {
+		return path.Urgent()
+	}
 	if !stock.current() || !stock.succeeded() || k.has(path) || o.client.place(m.To).theirs {
 		return path
 	}
@@ -47,12 +51,21 @@ func (o *publisher) pathFor(k *routeCache, m *driver.Outgoing) ladder.Path {
 	return path
 }
 
+func (o *publisher) lacksUrgentRungs() bool {
+	return time.Since(time.Unix(0, o.urgentRefusedAt.Load())) < stockLife
+}
+
 func (s *rungStock) current() bool { return s != nil && s.stands() && time.Now().Before(s.until) }
 
 // awaitRung has a message sent again if the broker has no room for one of its
 // rungs, but has others that will do.
 func (s *batchPart) awaitRung(ctx context.Context, d *declaration, p *routed) error {
 	err := d.wait(ctx)
+	if p.path.IsUrgent() && cannotCreate(err) {
+		s.urgentRefusedAt.Store(time.Now().UnixNano())
+		s.client.Logger.Warn("mq: delayed messages have their priority lowered, as their queue cannot be created", "to", ladder.UsualPriority, "error", err)
+		return fmt.Errorf("%w: the broker will create no rung for high priorities", driver.ErrUnavailable)
+	}
 	if !atQueueLimit(err) {
 		return err
 	}

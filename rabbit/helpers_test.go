@@ -20,10 +20,12 @@ const waitLimit = time.Minute
 
 var errDeclined = errors.New("card declined")
 
+// sharedURL does not name the management plugin.
 func sharedURL(t *testing.T) string {
 	t.Helper()
 	t.Parallel()
-	return testbroker.URL(t, testbroker.Rabbit)
+	url, _, _ := strings.Cut(testbroker.URL(t, testbroker.Rabbit), "?")
+	return url
 }
 
 func uniqueName() string { return "rabbit." + strings.ToLower(rand.Text()[:10]) }
@@ -128,18 +130,28 @@ func dialStock(t *testing.T, url string) *stock {
 
 func (s *stock) send(exchange string, m amqp.Publishing) {
 	s.t.Helper()
-	confirm, err := s.PublishWithDeferredConfirm(exchange, "", false, false, m)
+	s.sendKeyed(exchange, "", m)
+}
+
+func (s *stock) sendKeyed(exchange, key string, m amqp.Publishing) {
+	s.t.Helper()
+	confirm, err := s.PublishWithDeferredConfirm(exchange, key, false, false, m)
 	must(s.t, err)
 	if !confirm.Wait() {
 		s.t.Fatal("the broker refused a message")
 	}
 }
 
-func (s *stock) take(queue string) (d amqp.Delivery) {
+func (s *stock) take(queue string) amqp.Delivery {
+	s.t.Helper()
+	return s.get(queue, true)
+}
+
+func (s *stock) get(queue string, remove bool) (d amqp.Delivery) {
 	s.t.Helper()
 	until(s.t, queue+" has a message", func() (ok bool) {
 		var err error
-		d, ok, err = s.Get(queue, true)
+		d, ok, err = s.Get(queue, remove)
 		must(s.t, err)
 		return ok
 	})

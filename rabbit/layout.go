@@ -2,9 +2,6 @@ package rabbit
 
 import (
 	"cmp"
-	"crypto/sha256"
-	"encoding/hex"
-	"fmt"
 	"log/slog"
 	"math"
 	"slices"
@@ -29,6 +26,7 @@ const (
 
 	quorum = "quorum"
 
+	priorityArg            = "x-priority"
 	consumerTimeoutArg     = "x-consumer-timeout"
 	disconnectedTimeoutArg = "x-consumer-disconnected-timeout"
 )
@@ -40,60 +38,16 @@ type layout struct {
 	consumerTimeout time.Duration
 	log             *slog.Logger
 	traits          func(topic string) driver.Traits
-
-	// What belongs to others.
-	theirQueues   map[string]string // by topic
-	theirExchange string
-	patterns      map[string][]string // by topic
+	attachments
 }
 
 func parseLayout(cfg driver.Config) (l layout, err error) {
-	l = layout{
-		consumerTimeout: cmp.Or(cfg.MessageTimeout, defaultConsumerTimeout),
-		log:             cfg.Logger,
-		traits:          cfg.TraitsOf,
-		theirQueues:     map[string]string{},
-		theirExchange:   strings.TrimSpace(cfg.Params.Text("exchange")),
-	}
+	l = layout{consumerTimeout: cmp.Or(cfg.MessageTimeout, defaultConsumerTimeout), log: cfg.Logger, traits: cfg.TraitsOf}
 	if l.queueType, err = cfg.Params.Choice("queue_type", quorum, "classic"); err != nil {
 		return l, err
 	}
-	queues, err := parseByTopic(cfg.Params, "queues")
-	if err != nil {
-		return l, err
-	}
-	for topic, names := range queues {
-		if l.theirQueues[topic] = names[0]; len(names) > 1 {
-			return l, fmt.Errorf("%w: URL key queues lists a topic twice", driver.ErrInvalid)
-		}
-	}
-	if l.patterns, err = parseByTopic(cfg.Params, "bindings"); err != nil {
-		return l, err
-	}
-	if _, given := cfg.Params["exchange"]; (given || len(l.patterns) > 0) && (l.theirExchange == "" || len(l.theirExchange) > math.MaxUint8) {
-		return l, fmt.Errorf("%w: URL key exchange must name an exchange in 1 to %d bytes; bindings needs it too", driver.ErrInvalid, math.MaxUint8)
-	}
-	return l, nil
-}
-
-// parseByTopic reads "topic:value,topic:value". A topic alone is its own value.
-func parseByTopic(params driver.Params, key string) (map[string][]string, error) {
-	values := map[string][]string{}
-	for entry := range strings.SplitSeq(params.Text(key), ",") {
-		if entry = strings.TrimSpace(entry); entry == "" {
-			continue
-		}
-		topic, value, paired := strings.Cut(entry, ":")
-		if topic, value = strings.TrimSpace(topic), strings.TrimSpace(value); !paired {
-			value = topic
-		}
-		if driver.CheckName("topic", topic) != nil || value == "" || len(value) > math.MaxUint8 {
-			return nil, fmt.Errorf("%w: URL key %s must list TOPIC or TOPIC:NAME, where a topic has up to %d of A-Z a-z 0-9 . _ - and a name up to %d bytes",
-				driver.ErrInvalid, key, driver.MaxNameLength, math.MaxUint8)
-		}
-		values[topic] = append(values[topic], value)
-	}
-	return values, nil
+	l.attachments, err = parseAttachments(cfg.Params)
+	return l, err
 }
 
 // place is where messages for an address are sent, and what that takes.
@@ -122,20 +76,7 @@ func (l *layout) place(to driver.Address) place {
 }
 
 func (l *layout) topic(topic string) place {
-	if name, ok := l.theirQueues[topic]; ok {
-		return place{
-			name: "mq/queue/" + plain(name), key: name, queue: name, theirs: true,
-			needs: []resource{queue{name: name, theirs: true}},
-		}
-	}
-	if l.theirExchange != "" && !l.traits(topic).Internal {
-		p := place{
-			name: "mq/exchange/" + plain(l.theirExchange) + "/" + topic, exchange: l.theirExchange, key: topic, theirs: true,
-			needs: []resource{exchange{name: l.theirExchange, theirs: true}}, bindings: l.patterns[topic],
-		}
-		if p.bindings == nil {
-			p.bindings = []string{topic}
-		}
+	if p, theirs := l.attached(topic); theirs {
 		return p
 	}
 	name := topic
@@ -155,15 +96,6 @@ func (p place) bind(queue string) (bindings []resource) {
 		bindings = append(bindings, binding{from: p.exchange, to: queue, key: key})
 	}
 	return bindings
-}
-
-// plain returns a foreign name if it is spelt like ours, and otherwise its hash.
-func plain(name string) string {
-	if driver.CheckName("", name) == nil {
-		return name
-	}
-	sum := sha256.Sum256([]byte(name))
-	return "=" + hex.EncodeToString(sum[:10])
 }
 
 // queue returns a durable queue of ours that drops nothing.

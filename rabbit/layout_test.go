@@ -89,15 +89,20 @@ func TestTopologyNeverChanges(t *testing.T) {
 
 func TestBadKeysAreNamed(t *testing.T) {
 	for query, key := range map[string]string{
-		"queue_type=stream":       "queue_type",
-		"max_message_size=16MB":   "max_message_size",
-		"auth_mechanism=external": "client certificate",
-		"auth_mechanism=kerberos": "auth_mechanism",
-		"queues=legacy/jobs":      "TOPIC:NAME",
-		"queues=jobs:a,jobs:b":    "twice",
-		"queues=jobs:":            "queues",
-		"exchange=":               "exchange",
-		"bindings=users:user.*":   "exchange",
+		"queue_type=stream":           "queue_type",
+		"max_message_size=16MB":       "max_message_size",
+		"auth_mechanism=external":     "client certificate",
+		"auth_mechanism=kerberos":     "auth_mechanism",
+		"queues=legacy/jobs":          "TOPIC:NAME",
+		"queues=jobs:a,jobs:b":        "twice",
+		"queues=jobs:":                "queues",
+		`queues=jobs:"a`:              "TOPIC:NAME",
+		`topics=a:""`:                 "default exchange",
+		"topics=a:b&queues=a":         "topics must not",
+		"dead_letter_routing_key=a:b": "needs a dead_letter_exchange",
+		`dead_letter_exchange=a:""`:   "needs a dead_letter_routing_key",
+		"exchange=":                   "exchange",
+		"bindings=users:user.*":       "exchange",
 	} {
 		if _, err := parseSettings(configOf(t, query)); !errors.Is(err, driver.ErrInvalid) || !strings.Contains(err.Error(), key) {
 			t.Errorf("%s: got %v, want ErrInvalid about %s", query, err, key)

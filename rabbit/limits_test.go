@@ -128,7 +128,7 @@ func TestSlowBroadcastSubscriberThatNeverReadsIsBounded(t *testing.T) {
 
 func (s server) queueLimit(t *testing.T) {
 	vhost, url := s.vhost(t)
-	s.ctl(t, "set_vhost_limits", "-p", vhost, `{"max-queues": 25}`)
+	s.put(t, "vhost-limits/"+escapeVhost(vhost)+"/max-queues", `{"value": 25}`)
 	c := open(t, url)
 	attempts := subscribe(t, c, "orders", "g", func(d *mq.Delivery) error {
 		if d.Attempts < 3 {

@@ -1,7 +1,9 @@
 package rabbit
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -52,11 +54,14 @@ func (c *conn) manage(ctx context.Context, kind, rest string, answer any) error 
 	if err != nil {
 		return driverkit.Classify(err, driver.ErrInvalid, doing)
 	}
-	request.SetBasicAuth(plainLogin{c.Username, c.Password}.account())
-	transport := http.Transport{
-		DialContext: c.Dial, TLSClientConfig: c.TLS, DisableKeepAlives: true,
-		TLSHandshakeTimeout: c.DialTimeout, ResponseHeaderTimeout: c.WriteTimeout,
+	login, err := c.account(ctx)
+	if err != nil {
+		return err
 	}
+	request.SetBasicAuth(login.user, login.password.Reveal())
+	secure := c.Config
+	secure.TLS = cmp.Or(c.TLS, &tls.Config{}) // the plugin may have TLS where AMQP has none
+	transport := http.Transport{DialContext: c.Dial, DialTLSContext: secure.DialTLS, DisableKeepAlives: true, ResponseHeaderTimeout: c.WriteTimeout}
 	response, err := transport.RoundTrip(request)
 	if err != nil {
 		return driverkit.Classify(err, driver.ErrUnavailable, doing)
@@ -84,7 +89,7 @@ func (c *conn) Topics(ctx context.Context) ([]string, error) {
 	if err := c.manage(ctx, "exchanges", "?disable_stats=true", &exchanges); err != nil {
 		return nil, err
 	}
-	topics := slices.Collect(maps.Keys(c.theirQueues))
+	topics := slices.AppendSeq(slices.Collect(maps.Keys(c.theirQueues)), maps.Keys(c.aliases))
 	for _, e := range exchanges {
 		if e.Arguments.Alternate == backlogName(e.Name) {
 			topics = append(topics, strings.TrimPrefix(e.Name, "mq/topic/"))

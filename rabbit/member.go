@@ -42,6 +42,7 @@ type member struct {
 	bindings     []resource  // to the topic, unless the member may not make them
 	marker       exchange    // exists for as long as the bindings do; zero if there is none such
 	keyedBy      string      // the exchange whose routing keys handlers get, if any
+	attached     bool        // the queue is another application's, so they get those of every exchange
 	disinherited atomic.Bool // the backlog is another group's
 
 	life  context.Context
@@ -56,7 +57,7 @@ func (c *conn) newMember(ctx context.Context, inbox driver.Inbox) (*member, erro
 	if err != nil {
 		return nil, err
 	}
-	m := &member{client: c, wire: w, inbox: inbox, keyedBy: c.theirExchange}
+	m := &member{client: c, wire: w, inbox: inbox}
 	m.life, m.leave = context.WithCancel(c.tasks.Context())
 	return m, nil
 }
@@ -119,9 +120,15 @@ func (m *member) declareGroup(ctx context.Context, group driver.Address, beforeB
 	needs = append(needs, p.needs...)
 	topic := m.client.topic(group.Topic)
 	bindings := topic.bind(p.queue)
-	m.queue, m.backlog = p.queue, backlog
+	m.queue, m.backlog, m.attached = p.queue, backlog, p.theirs
+	if topic.theirs {
+		m.keyedBy = topic.exchange
+	}
 
 	restricted, err := ensure(ctx, m.wire, needs[:len(needs)-len(bindings)]...)
+	if err == nil && p.theirs {
+		err = m.client.vetQueue(ctx, m.wire, p.queue)
+	}
 	if err == nil {
 		err = classify(beforeBinding())
 	}
@@ -201,16 +208,19 @@ func (m *member) inferMode(ctx context.Context, ordered bool, marker exchange, t
 // consume starts a consumer. AMQP does not tell a queue's type, so one that takes
 // no timeout is known by its refusal, which is the end of the channel.
 func (m *member) consume(ctx context.Context, channel *wire.Consumer, queue, name string, prefetch int) error {
-	args := amqp.Table{}
+	args := amqp.Table{priorityArg: int32(0)} // the default, which only a stream refuses
 	if _, untimed := m.client.untimed.Load(queue); !untimed && m.client.queueType == quorum && !strings.HasPrefix(queue, privateStem) {
 		maps.Copy(args, m.client.consumerArgs())
 	}
 	if m.ordered && queue == m.queue { // ahead of the consumer of any earlier member
-		args["x-priority"] = time.Now().Unix() - priorityEpoch
+		args[priorityArg] = time.Now().Unix() - priorityEpoch
 	}
 	err := channel.Consume(ctx, queue, name, prefetch, args)
 	if refusesTimeout(err) {
 		m.client.untimed.Store(queue, true)
+	}
+	if isStream(err) {
+		return errStream(queue)
 	}
 	return err
 }

@@ -29,7 +29,7 @@ func TestHeadersOfEveryTypeSurviveARetry(t *testing.T) {
 		},
 	})
 	want := map[string]string{
-		"content-type": "text/plain", "correlation-id": "c",
+		"content-type": "text/plain", "correlation-id": "c", "priority": "3",
 		"bool": "true", "byte": "200", "int8": "-8", "int16": "-16", "int32": "-32", "int64": "-1099511627776",
 		"uint16": "65535", "uint32": "2147483648", "float32": "0.1", "float64": "1000000000", "void": "",
 		"decimal": "12.05", "time": "2023-11-14T22:13:20Z", "bytes": "text", "binary": "/wA=", "bad?name": "/g==",

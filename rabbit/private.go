@@ -134,7 +134,9 @@ func (m *member) joinPrivate(ctx context.Context, intake driver.Intake) (r drive
 		return nil, err
 	}
 	if err = p.bind(ctx); err == nil {
-		if p.topic.theirs && !p.direct {
+		if p.topic.theirs && p.direct {
+			m.keyedBy = p.topic.exchange
+		} else if p.topic.theirs {
 			m.keyedBy = broadcastOut(p.topic)
 		}
 		r, err = m.joinShared(ctx, intake.Window, true)

@@ -130,6 +130,10 @@ func (p *plan) receives(l *layout, intake driver.Intake) {
 	if intake.DeadLetters != (driver.Address{}) {
 		p.publishes(l, intake.DeadLetters)
 	}
+	if name, has := l.deadLetterExchanges[intake.Topic]; has {
+		p.add(theirExchange(name)...)
+		allow(p.write, name)
+	}
 	group := l.place(intake.Address)
 	if allow(p.read, group.queue); group.theirs {
 		return

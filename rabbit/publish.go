@@ -51,6 +51,7 @@ type routed struct {
 	*driver.Outgoing
 	path    ladder.Path
 	pending []*declaration // of what path needs
+	key     *string        // replaces the route's
 }
 
 func (p *routed) delayed() bool { return p.path != ladder.Path{} }
@@ -97,6 +98,9 @@ func (o *publisher) split(batch []*driver.Outgoing) (parts []*batchPart) {
 		key := partKey{destination{Address: m.To, delayed: p.delayed()}, len(p.pending) > 0}
 		if m.To.Group != "" && o.client.traits(m.To.Topic).NoGroups {
 			key.Group = anyLabel
+		}
+		if way, routingKey := o.client.detourOf(m); way != nil {
+			key, p.key = partKey{destination: destination{detoured: true, detour: *way}}, new(routingKey)
 		}
 		s := byKey[key]
 		if s == nil {
@@ -274,20 +278,22 @@ func (s *batchPart) retryNacked(sent []*routed) {
 
 func (s *batchPart) encode(p *routed) (m wire.Message, err error) {
 	m = wire.Message{Exchange: s.route.exchange, Key: s.route.key}
-	if m.Key == anyLabel && !s.route.refusable {
+	if p.key != nil {
+		m.Key = *p.key
+	} else if m.Key == anyLabel && !s.route.refusable {
 		m.Key = p.To.Group
 	}
 	if m.Publishing, err = s.properties(p); err != nil {
 		return m, err
 	}
-	if s.route.theirs && !p.Timestamp.IsZero() {
-		m.Timestamp = p.Timestamp
+	if p.Native != nil || s.route.theirs {
+		s.adapt(&m.Publishing, p)
 	}
 	if p.delayed() {
 		// Declaring took time. If the shorter path needs more of that, the
 		// planned one is cut short instead.
 		left := max(time.Until(p.DueAt), 1)
-		if shorter := ladder.For(left); shorter != p.path && s.cache.has(shorter) {
+		if shorter := ladder.For(left); shorter != p.path && !p.path.IsUrgent() && s.cache.has(shorter) {
 			p.path = shorter
 		}
 		m.Exchange, m.Key, m.Expiration = ladderName, p.path.Key(*s.route.word.Load()), p.path.Expiration(left)
@@ -295,11 +301,32 @@ func (s *batchPart) encode(p *routed) (m wire.Message, err error) {
 	return m, nil
 }
 
+// adapt sets the properties that only other applications' messages have.
+func (s *batchPart) adapt(m *amqp.Publishing, p *routed) {
+	if s.route.theirs && !header.IsForeign(&p.Message) {
+		m.Timestamp = p.Timestamp
+	}
+	if s.route.theirs && p.To.Group == "" {
+		header.Prioritize(m)
+	}
+	if m.UserId != s.User() { // the broker refuses any other
+		m.UserId = ""
+	}
+	if p.delayed() || s.client.traits(p.To.Topic).DeadLetters {
+		header.SetAsideExpiration(m)
+	}
+	if p.delayed() && !p.path.IsUrgent() {
+		header.CapPriority(m, ladder.UsualPriority)
+	}
+}
+
 // properties leaves out what does not fit, if the message is one to salvage.
 func (s *batchPart) properties(p *routed) (amqp.Publishing, error) {
 	for m := &p.Message; ; {
 		properties, err := header.Encode(m)
-		properties.ContentType = cmp.Or(properties.ContentType, s.client.contentType)
+		if !header.IsForeign(m) {
+			properties.ContentType = cmp.Or(properties.ContentType, s.client.contentType)
+		}
 		if !p.Salvage || err == nil && s.Check(&wire.Message{Key: longestKey, Publishing: properties}) == nil {
 			return properties, err
 		}
@@ -330,7 +357,7 @@ func (s *batchPart) explain(p *routed, err error, alone bool) error {
 			verdict = driver.ErrRejected
 		}
 	case returned && s.route.theirs && s.route.queue == "" && !p.delayed():
-		return fmt.Errorf("%w: exchange %q, routing key %q: %w", driver.ErrRejected, s.route.exchange, s.route.key, err)
+		return fmt.Errorf("%w: exchange %q, routing key %q: %w", driver.ErrRejected, s.route.exchange, *cmp.Or(p.key, &s.route.key), err)
 	case errors.Is(err, wire.ErrNotSent) && (errors.Is(err, driver.ErrDenied) || errors.Is(err, driver.ErrInvalid)):
 		return err // from declaring
 	case returned, alone && code == amqp.NotFound:

@@ -20,9 +20,8 @@ import (
 	"path/filepath"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 const (
@@ -33,6 +32,8 @@ const (
 	defaultConsumerTimeout = 30 * time.Minute
 	// largestMessage is as far as max_message_size can be raised.
 	largestMessage = 512 << 20
+	// smallestFrame is the least that RabbitMQ 4.1 agrees to.
+	smallestFrame = 8 << 10
 )
 
 // Driver is the RabbitMQ driver, for [mq.OpenDriver] and package mqtest.
@@ -49,8 +50,8 @@ type rabbitDriver struct{}
 
 func (rabbitDriver) Keys() []string {
 	return []string{
-		"queue_type", "max_message_size", "auth_mechanism", "connection_name",
-		"queues", "exchange", "bindings", "content_type", "management",
+		"queue_type", "max_message_size", "auth_mechanism", "connection_name", "channel_max", "frame_max", "management",
+		"queues", "exchange", "bindings", driverkit.KeyTopics, "content_type", "dead_letter_exchange", "dead_letter_routing_key",
 	}
 }
 
@@ -66,13 +67,14 @@ func (rabbitDriver) Open(ctx context.Context, cfg driver.Config) (driver.Conn, e
 type settings struct {
 	driver.Config
 	layout
-	addresses   []string
-	vhost       string
-	external    bool // log in by the client's certificate
-	name        string
-	maxSize     int // 0 for the default of the broker's version
-	contentType string
-	management  *url.URL // nil without the plugin
+	addresses            []string
+	vhost                string
+	external             bool // log in by the client's certificate
+	name                 string
+	maxSize              int // 0 for the default of the broker's version
+	contentType          string
+	channelMax, frameMax int      // 0 for the broker's
+	management           *url.URL // nil without the plugin
 }
 
 func parseSettings(cfg driver.Config) (*settings, error) {
@@ -102,48 +104,15 @@ func parseSettings(cfg driver.Config) (*settings, error) {
 	if s.maxSize, err = cfg.Params.Int("max_message_size", 0, 1, largestMessage); err != nil {
 		return nil, err
 	}
+	if s.channelMax, err = cfg.Params.Int("channel_max", 0, 0, math.MaxUint16); err != nil {
+		return nil, err
+	}
+	if s.frameMax, err = cfg.Params.Int("frame_max", 0, 0, math.MaxInt32); err != nil || s.frameMax > 0 && s.frameMax < smallestFrame {
+		return nil, fmt.Errorf("%w: URL key frame_max must be 0, or %d bytes or more", driver.ErrInvalid, smallestFrame)
+	}
 	if s.management, err = parseManagement(cfg); err != nil {
 		return nil, err
 	}
 	s.layout, err = parseLayout(cfg)
 	return s, err
-}
-
-func wantsExternal(cfg driver.Config) (bool, error) {
-	certified := cfg.TLS != nil && (len(cfg.TLS.Certificates) > 0 || cfg.TLS.GetClientCertificate != nil)
-	if _, chosen := cfg.Params["auth_mechanism"]; !chosen {
-		return certified && cfg.Username == "" && cfg.Password.Reveal() == "", nil
-	}
-	mechanism, err := cfg.Params.Choice("auth_mechanism", "plain", "external")
-	if mechanism == "external" && !certified {
-		return false, fmt.Errorf("%w: auth_mechanism=external needs TLS with a client certificate (tls_cert and tls_key)", driver.ErrInvalid)
-	}
-	return mechanism == "external", err
-}
-
-func (s *settings) login() amqp.Authentication {
-	if s.external {
-		return &amqp.ExternalAuth{}
-	}
-	return plainLogin{s.Username, s.Password}
-}
-
-// plainLogin is SASL PLAIN with a password that no formatting reveals.
-type plainLogin struct {
-	user     string
-	password driver.Secret
-}
-
-func (plainLogin) Mechanism() string { return "PLAIN" }
-
-func (l plainLogin) Response() string {
-	user, password := l.account()
-	return "\x00" + user + "\x00" + password
-}
-
-func (l plainLogin) account() (user, password string) {
-	if l.user == "" && l.password.Reveal() == "" {
-		return "guest", "guest" // as every AMQP client reads a URL with no account
-	}
-	return l.user, l.password.Reveal()
 }

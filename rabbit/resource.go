@@ -47,6 +47,8 @@ func declareOrFind(ctx context.Context, w *wire.Conn, theirs, mustBeSeen bool, d
 	switch err = w.Do(ctx, find); {
 	case missing(err) && theirs:
 		return false, fmt.Errorf("%w: the URL says that it exists, but it does not", driver.ErrInvalid)
+	case refused(err, amqp.ResourceLocked) && theirs:
+		return false, fmt.Errorf("%w: it is exclusive to another connection", driver.ErrUnsupported)
 	case missing(err):
 		return false, fmt.Errorf("%w: it does not exist, and this user may not create it; have an administrator run Provision", driver.ErrDenied)
 	case refused(err, amqp.AccessRefused) && !mustBeSeen: // some versions want a permission even to look
@@ -130,15 +132,22 @@ func (q queue) ensure(ctx context.Context, w *wire.Conn, _ bool) (bool, error) {
 	}
 	denied, err := declareOrFind(ctx, w, q.theirs, q.mustBeSeen, q.declare, q.find)
 	_, text := wire.Refusal(err)
-	_, rest, differs := strings.Cut(text, "inequivalent arg '")
-	switch arg, _, _ := strings.Cut(rest, "'"); {
-	case differs && slices.Contains(timeoutArgs, arg):
-	case !differs || q.differences == nil || slices.Contains(vitalArgs, arg):
+	switch arg := differingArg(err); {
+	case slices.Contains(timeoutArgs, arg):
+	case arg == "" || q.differences == nil || slices.Contains(vitalArgs, arg):
 		return denied, err
 	default:
 		q.differences.Warn("mq: using a queue that was declared with other arguments; any that drop messages still will", "queue", q.name, "difference", text)
 	}
 	return false, nil
+}
+
+// differingArg names the first argument in which a declaration differs from the queue.
+func differingArg(err error) string {
+	_, text := wire.Refusal(err)
+	_, rest, _ := strings.Cut(text, "inequivalent arg '")
+	arg, _, _ := strings.Cut(rest, "'")
+	return arg
 }
 
 func (q queue) describe() driver.Resource {

@@ -29,10 +29,11 @@ const (
 // publisher is the publishing connection, with what it has learnt of the broker.
 type publisher struct {
 	*wire.Conn
-	client       *conn
-	electionEnds time.Time
-	known        atomic.Pointer[routeCache]
-	stock        atomic.Pointer[rungStock] // nil unless the broker has refused a rung
+	client          *conn
+	electionEnds    time.Time
+	known           atomic.Pointer[routeCache]
+	stock           atomic.Pointer[rungStock] // nil unless the broker has refused a rung
+	urgentRefusedAt atomic.Int64              // in Unix nanoseconds
 
 	mu    sync.Mutex
 	main  *confirmChannel
@@ -53,6 +54,9 @@ type destination struct {
 	driver.Address
 	delayed bool
 	keyed   bool // and undelayed, so it has an order
+	// With detoured set, the address is zero.
+	detoured bool
+	detour   detour
 }
 
 // route is the way to a destination.
@@ -112,6 +116,12 @@ func (o *publisher) route(k *routeCache, to destination) *route {
 		if r.dueAgain() {
 			o.declareRelayed(r)
 		}
+		return r
+	}
+	if to.detoured {
+		r := &route{place: place{exchange: to.detour.exchange, theirs: true}, refusable: !to.detour.replies, proving: make(chan struct{}, 1)}
+		r.declaration = o.begin(func(ctx context.Context) error { return o.ensure(ctx, theirExchange(r.exchange)) })
+		k.routes[to] = r
 		return r
 	}
 	r := &route{place: o.client.place(to.Address), refusable: !o.client.traits(to.Topic).NoGroups, proving: make(chan struct{}, 1)}

@@ -3,10 +3,12 @@ package rabbit_test
 import (
 	"bytes"
 	"context"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
+	"net/http"
 	"slices"
 	"strconv"
 	"strings"
@@ -33,14 +35,21 @@ func TestPrivateServer(t *testing.T) {
 	t.Parallel()
 	ca := testbroker.NewCA(t)
 	s := server{ca: ca, RabbitNode: testbroker.StartRabbit(t, testbroker.RabbitOptions{
-		TLS: ca, ClientCerts: true, Management: true, Config: []string{fmt.Sprint("max_message_size = ", sizeLimit)},
+		TLS: ca, ClientCerts: true, Management: true, Plugins: []string{"rabbitmq_auth_backend_oauth2"},
+		Config: []string{fmt.Sprint("max_message_size = ", sizeLimit), "auth_backends.1 = internal", "auth_backends.2 = rabbit_auth_backend_oauth2"},
 	})}
-	s.ctl(t, "eval", "application:set_env(rabbit, consumer_max_per_channel, 10).") // older versions would refuse the key
+	// Not every version has keys for these.
+	s.ctl(t, "eval", fmt.Sprintf(`application:set_env(rabbit, consumer_max_per_channel, 10),
+		application:set_env(rabbitmq_auth_backend_oauth2, resource_server_id, <<"mq">>),
+		application:set_env(rabbitmq_auth_backend_oauth2, key_config, [{signing_keys,
+			#{<<"test">> => {map, #{<<"kty">> => <<"oct">>, <<"alg">> => <<"HS256">>, <<"k">> => <<%q>>}}}}]).`,
+		base64.RawURLEncoding.EncodeToString([]byte(tokenKey))))
 	t.Run("Together", func(t *testing.T) {
 		for name, test := range map[string]func(*testing.T){
 			"Logins": s.logins, "TLS": s.tls, "SizeLimit": s.sizeLimit, "NoConfigurePermission": s.restrictedUser,
 			"Strays": s.strays, "DeletedRung": s.deletedRung, "PrivateQueuesGo": s.privateQueuesGo,
 			"QueueLimit": s.queueLimit, "ConsumerLimit": s.consumerLimit, "BlankCounts": s.blankCounts, "Management": s.management,
+			"RotatedPassword": s.rotatedPassword, "RenewedCertificate": s.renewedCertificate, "ExpiringToken": s.expiringToken,
 		} {
 			t.Run(name, func(t *testing.T) {
 				t.Parallel()
@@ -60,12 +69,33 @@ func (s server) ctl(t *testing.T, args ...string) string {
 	return output
 }
 
+// put writes to the management plugin, which takes far less time than rabbitmqctl.
+func (s server) put(t *testing.T, path, body string) {
+	t.Helper()
+	request, err := http.NewRequestWithContext(t.Context(), http.MethodPut, "http://"+s.ManagementAddr+"/api/"+path, strings.NewReader(body))
+	must(t, err)
+	request.SetBasicAuth(testbroker.User, testbroker.Password)
+	request.Header.Set("Content-Type", "application/json")
+	response, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(request)
+	must(t, err)
+	if must(t, response.Body.Close()); response.StatusCode >= http.StatusMultipleChoices {
+		t.Fatalf("PUT %s: %s", path, response.Status)
+	}
+}
+
+func (s server) permit(t *testing.T, vhost, user, configure, write, read string) {
+	t.Helper()
+	s.put(t, "permissions/"+escapeVhost(vhost)+"/"+user, fmt.Sprintf(`{"configure": %q, "write": %q, "read": %q}`, configure, write, read))
+}
+
+func escapeVhost(name string) string { return strings.ReplaceAll(name, "/", "%2F") }
+
 // vhost returns a new virtual host, and the administrator's URL for it.
 func (s server) vhost(t *testing.T) (name, url string) {
 	name = uniqueName() + "/eu"
-	s.ctl(t, "add_vhost", name)
-	s.ctl(t, "set_permissions", "-p", name, testbroker.User, ".*", ".*", ".*")
-	return name, s.URL + strings.ReplaceAll(name, "/", "%2F")
+	s.put(t, "vhosts/"+escapeVhost(name), "{}")
+	s.permit(t, name, testbroker.User, ".*", ".*", ".*")
+	return name, s.URL + escapeVhost(name)
 }
 
 func expectRefusal(t *testing.T, url string, want error, mentions string, opts ...mq.Option) {
@@ -151,8 +181,8 @@ func (s server) restrictedUser(t *testing.T) {
 	operator := dialStock(t, adminURL)
 	operator.declare("jobs", nil)
 	must(t, operator.ExchangeDeclare("events", amqp.ExchangeTopic, true, false, false, false, nil))
-	s.ctl(t, "add_user", "app", "p@ss/w#rd")
-	s.ctl(t, "set_permissions", "-p", vhost, "app", "^$", ".*", ".*")
+	s.put(t, "users/app", `{"password": "p@ss/w#rd", "tags": ""}`)
+	s.permit(t, vhost, "app", "^$", ".*", ".*")
 	app := mq.WithCredentials("app", "p@ss/w#rd")
 	jobs, events := mq.WithParam("queues", "jobs"), mq.WithParam("exchange", "events")
 
@@ -177,6 +207,13 @@ func (s server) restrictedUser(t *testing.T) {
 	must(t, admin.Provision(t.Context(), needs))
 	must(t, admin.EnsureGroup(t.Context(), "secrets", "g"))
 	must(t, open(t, adminURL, events).Provision(t.Context(), mq.Needs{Subscribe: []mq.SubscriptionNeeds{{Topic: "user.created", Group: "g"}}}))
+	c = open(t, adminURL, app, jobs)
+	operator.sendKeyed("", "jobs", amqp.Publishing{MessageId: "urgent", Priority: 9}) // for which no rung is provisioned
+	attempts = subscribe(t, c, "jobs", "g", failOnce)
+	if next(t, attempts); next(t, attempts).Headers["priority"] != "9" {
+		t.Error("the retry has lost its priority")
+	}
+	must(t, c.Close())
 	c = open(t, adminURL, app, events)
 	attempts = subscribe(t, c, "user.created", "g", failOnce)
 	publish(t, c, "user.created", mq.Message{ID: "routed"})

@@ -94,7 +94,7 @@ func (f *source) Deliver(in *amqp.Delivery) {
 	if f.crashes != nil {
 		d.Redeliveries = min(d.Redeliveries, int(f.crashes.Load()))
 	}
-	if keyedBy := f.member.keyedBy; keyedBy != "" && in.Exchange == keyedBy {
+	if in.Exchange != "" && (f.member.attached || in.Exchange == f.member.keyedBy) {
 		header.SetRoutingKey(&d.Message, in.RoutingKey)
 	}
 	f.mu.Lock()

@@ -3,6 +3,8 @@ package driverkit
 import (
 	"cmp"
 	"fmt"
+	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/mq/mq/driver"
@@ -25,15 +27,12 @@ type Aliases struct {
 // whether the broker can have a name.
 func ReadAliases(params driver.Params, key string, valid func(native string) bool) (Aliases, error) {
 	a := Aliases{native: map[string]string{}, alias: map[string]string{}}
-	for pair := range strings.SplitSeq(params.Text(key), ",") {
-		alias, native, _ := strings.Cut(pair, ":")
-		alias, native = strings.TrimSpace(alias), strings.TrimSpace(native)
-		if alias == "" && native == "" {
-			continue
-		}
-		if native == "" || !valid(native) {
-			return a, fmt.Errorf("%w: URL key %s must list ALIAS:NAME, where the broker can have NAME; write # in it as %%23, and %% as %%25", driver.ErrInvalid, key)
-		}
+	pairs, ok := SplitPairs(params.Text(key))
+	if !ok || slices.ContainsFunc(pairs, func(p Pair) bool { return p.Value == "" || !valid(p.Value) }) {
+		return a, fmt.Errorf("%w: URL key %s must list ALIAS:NAME, where the broker can have NAME; write # in it as %%23, and %% as %%25", driver.ErrInvalid, key)
+	}
+	for _, p := range pairs {
+		alias, native := p.Name, p.Value
 		if err := driver.CheckName("alias", alias); err != nil {
 			return a, fmt.Errorf("URL key %s: %w", key, err)
 		}
@@ -53,4 +52,37 @@ func (a Aliases) Native(name string) string { return cmp.Or(a.native[name], name
 func (a Aliases) Alias(native string) (string, bool) {
 	name := cmp.Or(a.alias[native], native)
 	return name, a.Native(name) == native
+}
+
+// Pair is one entry of a list such as NAME:VALUE,NAME:VALUE.
+type Pair struct {
+	Name, Value string
+	// Alone says that the name had no colon after it.
+	Alone bool
+}
+
+// SplitPairs reads such a list. A value that is empty, has a comma or has a space at
+// either end is written in double quotes, as in Go. It is false for a list that is malformed.
+func SplitPairs(list string) (pairs []Pair, ok bool) {
+	for list != "" {
+		entry, rest, _ := strings.Cut(list, ",")
+		name, value, paired := strings.Cut(entry, ":")
+		p := Pair{strings.TrimSpace(name), strings.TrimSpace(value), !paired}
+		if strings.HasPrefix(p.Value, `"`) {
+			rest = strings.TrimSpace(list[len(name)+1:])
+			quoted, err := strconv.QuotedPrefix(rest)
+			after, others, _ := strings.Cut(rest[len(quoted):], ",")
+			if err != nil || strings.TrimSpace(after) != "" {
+				return nil, false
+			}
+			p.Value, _ = strconv.Unquote(quoted)
+			rest = others
+		} else if paired && p.Value == "" {
+			return nil, false
+		}
+		if list = rest; paired || p.Name != "" {
+			pairs = append(pairs, p)
+		}
+	}
+	return pairs, true
 }

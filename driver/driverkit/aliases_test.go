@@ -14,11 +14,11 @@ func readAliases(text string) (driverkit.Aliases, error) {
 }
 
 func TestAliasesGoBothWays(t *testing.T) {
-	aliases, err := readAliases(" dead : %DLQ%billing, live:t#ephemeral ,live:t#ephemeral,")
+	aliases, err := readAliases(" dead : %DLQ%billing, live:t#ephemeral ,live:t#ephemeral, odd: \" a, b:\" ,")
 	if err != nil {
 		t.Fatal(err)
 	}
-	for alias, native := range map[string]string{"dead": "%DLQ%billing", "live": "t#ephemeral", "orders": "orders"} {
+	for alias, native := range map[string]string{"dead": "%DLQ%billing", "live": "t#ephemeral", "odd": " a, b:", "orders": "orders"} {
 		if back, ok := aliases.Alias(native); aliases.Native(alias) != native || back != alias || !ok {
 			t.Errorf("%q gives %q, and %q gives %q, %v", alias, aliases.Native(alias), native, back, ok)
 		}
@@ -29,7 +29,7 @@ func TestAliasesGoBothWays(t *testing.T) {
 }
 
 func TestAmbiguousAliasesAreRefused(t *testing.T) {
-	for _, text := range []string{"a", "a:", ":b", "a b:c", "a:b!", "a:b,a:c", "a:c,b:c"} {
+	for _, text := range []string{"a", "a:", ":b", "a b:c", "a:b!", "a:b,a:c", "a:c,b:c", `a:"b`, `a:"b"c`} {
 		if _, err := readAliases(text); !errors.Is(err, driver.ErrInvalid) {
 			t.Errorf("%q: %v", text, err)
 		}

@@ -31,6 +31,8 @@ type RabbitOptions struct {
 	ClientCerts bool
 	// Management enables the management plugin.
 	Management bool
+	// Plugins are further ones to enable.
+	Plugins []string
 }
 
 // RabbitNode is one RabbitMQ server.
@@ -168,7 +170,7 @@ func writeRabbitFiles(s site, o RabbitOptions, nodes []*RabbitNode, cookie strin
 			"ssl_options.verify = verify_peer",
 			fmt.Sprint("ssl_options.fail_if_no_peer_cert = ", o.ClientCerts))
 	}
-	var plugins []string
+	plugins := slices.Clone(o.Plugins)
 	if o.Management {
 		plugins = append(plugins, "rabbitmq_management")
 		config = append(config, "management.tcp.ip = "+loopback, "management.tcp.port = "+s.port(3))

@@ -26,6 +26,7 @@ const (
 	attempts = "mq-attempts"
 	key      = "mq-key"
 	verbatim = "mq-headers" // a table of the headers that could not travel as they are
+	foreign  = "mq-native"  // marks a copy of another client's message
 )
 
 // The headers that travel as AMQP properties.
@@ -36,6 +37,11 @@ const (
 	replyTo         = "reply-to"
 	appID           = "app-id"
 )
+
+var propertyHeaders = [...]string{contentType, contentEncoding, correlationID, replyTo, appID}
+
+// The headers that show what is not always a property.
+const priority, routingKey = "priority", "routing-key"
 
 const (
 	// From RabbitMQ 4.3 only the second counts every return.
@@ -48,11 +54,14 @@ const (
 	// latestSecond is in the year 5138. Larger timestamps are from JavaScript's
 	// Date.now() and the like, in milliseconds.
 	latestSecond = 1e11
+
+	// longestTTL is the ten years, in milliseconds, that the broker takes.
+	longestTTL = 315_360_000_000
 )
 
 func isOurs(name string) bool {
 	switch name {
-	case version, sentAt, dueAt, attempts, key, verbatim:
+	case version, sentAt, dueAt, attempts, key, verbatim, foreign:
 		return true
 	}
 	return false
@@ -121,13 +130,16 @@ func Encode(m *driver.Message) (amqp.Publishing, error) {
 			table[name] = value
 		}
 	}
+	if n, is := m.Native.(*native); is {
+		n.restore(&p, m)
+	}
 	return p, nil
 }
 
 // Copy returns what carries a delivery on as it is.
 func Copy(in *amqp.Delivery) amqp.Publishing {
 	return amqp.Publishing{
-		MessageId: in.MessageId, Type: in.Type, Timestamp: in.Timestamp, Expiration: in.Expiration, Headers: in.Headers, Body: in.Body,
+		MessageId: in.MessageId, Type: in.Type, Timestamp: in.Timestamp, Expiration: in.Expiration, Priority: in.Priority, Headers: in.Headers, Body: in.Body,
 		ContentType: in.ContentType, ContentEncoding: in.ContentEncoding, CorrelationId: in.CorrelationId, ReplyTo: in.ReplyTo, AppId: in.AppId,
 	}
 }
@@ -135,7 +147,7 @@ func Copy(in *amqp.Delivery) amqp.Publishing {
 // Shrink returns a copy of m without mq's own fields and headers, or if it has
 // none of those, without its largest header. It reports false if nothing is left to drop.
 func Shrink(m driver.Message) (driver.Message, bool) {
-	smaller := driver.Message{ID: m.ID, Tag: m.Tag, Body: m.Body, Headers: maps.Clone(m.Headers)}
+	smaller := driver.Message{ID: m.ID, Tag: m.Tag, Body: m.Body, Headers: maps.Clone(m.Headers), Native: m.Native}
 	maps.DeleteFunc(smaller.Headers, func(name, _ string) bool { return strings.HasPrefix(name, driver.ReservedPrefix) })
 	if len(smaller.Headers) < len(m.Headers) || m.Key != "" || m.Attempts != 0 || !m.Timestamp.IsZero() || !m.DueAt.IsZero() {
 		return smaller, true
@@ -157,11 +169,13 @@ func Decode(in *amqp.Delivery, out *driver.Delivery) {
 	} else if stamp > 0 && stamp <= latestSecond {
 		out.Timestamp = time.Unix(stamp, 0)
 	}
+	// Only what Encode would write just so again needs no native.
+	exact, stamped := in.Priority == 0 && in.Expiration == "" && in.UserId == "" && in.Timestamp.IsZero(), false
 	for name, field := range in.Headers {
 		number, isNumber := integer(field)
 		switch {
 		case name == sentAt && isNumber:
-			out.Timestamp = time.UnixMicro(number)
+			out.Timestamp, stamped = time.UnixMicro(number), true
 		case name == dueAt && isNumber:
 			out.DueAt = time.UnixMicro(number)
 		case name == attempts:
@@ -172,14 +186,17 @@ func Decode(in *amqp.Delivery, out *driver.Delivery) {
 			out.Unreadable = fmt.Errorf("the message has format %d, and this release reads format 1", number)
 		case (name == deliveryCount || name == acquiredCount) && in.Redelivered: // otherwise a publisher copied it
 			out.Redeliveries = max(out.Redeliveries, count(number))
+		case name == foreign:
+			exact = false
 		case !isOurs(name) && !isBrokers(name):
+			_, isText := field.(string)
+			exact = exact && isText
 			set(&out.Message, valid(name), text(field))
 		}
 	}
-	properties := Copy(in)
-	for _, name := range [...]string{contentType, contentEncoding, correlationID, replyTo, appID} {
-		if value := *property(&properties, name); value != "" {
-			set(&out.Message, name, textOrBase64(value))
+	for i, value := range [len(propertyHeaders)]string{in.ContentType, in.ContentEncoding, in.CorrelationId, in.ReplyTo, in.AppId} {
+		if value != "" {
+			set(&out.Message, propertyHeaders[i], textOrBase64(value))
 		}
 	}
 	aside, _ := in.Headers[verbatim].(amqp.Table)
@@ -188,15 +205,25 @@ func Decode(in *amqp.Delivery, out *driver.Delivery) {
 			set(&out.Message, valid(name), string(value))
 		}
 	}
+	if !exact || !stamped {
+		out.Native = newNative(in, &out.Message)
+	}
 }
 
 // SetRoutingKey tells a handler under which key an existing exchange routed m,
 // unless m has a header of that name.
 func SetRoutingKey(m *driver.Message, key string) {
-	const name = "routing-key"
-	if _, taken := m.Headers[name]; !taken {
-		set(m, name, textOrBase64(key))
+	if _, taken := m.Headers[routingKey]; !taken {
+		set(m, routingKey, textOrBase64(key))
 	}
+}
+
+// RoutingKey returns what SetRoutingKey was given, or else fallback.
+func RoutingKey(m *driver.Message, fallback string) string {
+	if key, has := m.Headers[routingKey]; has && len(key) <= math.MaxUint8 {
+		return key
+	}
+	return fallback
 }
 
 func set(m *driver.Message, name, value string) {

@@ -55,16 +55,22 @@ func (l Level) String() string { return levels[l].name }
 type Rung struct {
 	Level Level
 	Digit int
+	// Urgent rungs are for priorities above [UsualPriority]. RabbitMQ 4 puts those at the head
+	// of a quorum queue, where they would keep others that are due from expiring.
+	Urgent bool
 }
 
-// Rungs lists them all.
+// UsualPriority is the highest that a quorum queue does not put first.
+const UsualPriority = 4
+
+// Rungs lists all but the urgent ones.
 func Rungs() (all []Rung) {
 	for level := range Levels {
 		for digit := range levels[level].digits {
-			all = append(all, Rung{level, digit + 1})
+			all = append(all, Rung{Level: level, Digit: digit + 1})
 		}
 		for _, digit := range levels[level].round {
-			all = append(all, Rung{level, digit})
+			all = append(all, Rung{Level: level, Digit: digit})
 		}
 	}
 	return all
@@ -74,7 +80,14 @@ func Rungs() (all []Rung) {
 func (r Rung) TTL() time.Duration { return time.Duration(r.Digit) * levels[r.Level].unit }
 
 func (r Rung) String() string {
-	return strconv.Itoa(r.Digit*levels[r.Level].scale) + levels[r.Level].symbol
+	return strconv.Itoa(r.Digit*levels[r.Level].scale) + levels[r.Level].symbol + r.mark()
+}
+
+func (r Rung) mark() string {
+	if r.Urgent {
+		return "-urgent"
+	}
+	return ""
 }
 
 // IsCoarse reports whether r is one of a few that are each about twice the last.
@@ -87,7 +100,7 @@ func (r Rung) FirstPattern() string { return r.pattern("0.") }
 func (r Rung) Pattern() string { return r.pattern("*.") }
 
 func (r Rung) pattern(above string) string {
-	return strings.Repeat(above, int(r.Level)) + strconv.Itoa(r.Digit) + strings.Repeat(".*", int(Levels-r.Level))
+	return strings.Repeat(above, int(r.Level)) + strconv.Itoa(r.Digit) + r.mark() + strings.Repeat(".*", int(Levels-r.Level))
 }
 
 // Word turns a name with no "~" into one word of a routing key.
@@ -97,7 +110,16 @@ func Word(name string) string { return strings.ReplaceAll(name, ".", "~") }
 func PatternFor(destination string) string { return strings.Repeat("*.", int(Levels)) + destination }
 
 // Path has a digit for each level. The zero Path waits nowhere.
-type Path [Levels]int
+type Path struct {
+	digits [Levels]int
+	urgent bool
+}
+
+// Urgent returns the same way over the urgent rungs.
+func (p Path) Urgent() Path { return Path{p.digits, p != Path{}} }
+
+// IsUrgent reports whether p came from [Path.Urgent].
+func (p Path) IsUrgent() bool { return p.urgent }
 
 // For returns the shortest path that takes at least delay, up to [Longest].
 func For(delay time.Duration) (p Path) {
@@ -107,12 +129,12 @@ func For(delay time.Duration) (p Path) {
 	delay = (min(delay, Longest) + Step - 1).Truncate(Step)
 	for level, l := range levels {
 		if delay%l.unit == 0 && slices.Contains(l.round, int(delay/l.unit)) {
-			p[level] = int(delay / l.unit)
+			p.digits[level] = int(delay / l.unit)
 			return p
 		}
 	}
 	for level, l := range levels {
-		p[level], delay = int(delay/l.unit), delay%l.unit
+		p.digits[level], delay = int(delay/l.unit), delay%l.unit
 	}
 	return p
 }
@@ -130,8 +152,8 @@ func Within(delay time.Duration, usable func(Rung) bool) (p Path) {
 			share %= levels[level-1].unit
 		}
 		for digit := min(int(share/l.unit), l.digits); digit > 0; digit-- {
-			if usable(Rung{Level(level), digit}) {
-				p[level], left = digit, left-time.Duration(digit)*l.unit
+			if usable(Rung{Level: Level(level), Digit: digit}) {
+				p.digits[level], left = digit, left-time.Duration(digit)*l.unit
 				break
 			}
 		}
@@ -141,8 +163,8 @@ func Within(delay time.Duration, usable func(Rung) bool) (p Path) {
 
 // Hops yields the path's rungs in order.
 func (p Path) Hops(yield func(Rung) bool) {
-	for level, digit := range p {
-		if digit > 0 && !yield(Rung{Level(level), digit}) {
+	for level, digit := range p.digits {
+		if digit > 0 && !yield(Rung{Level(level), digit, p.urgent}) {
 			return
 		}
 	}
@@ -151,8 +173,9 @@ func (p Path) Hops(yield func(Rung) bool) {
 // Key returns the routing key that leads along p to a destination.
 func (p Path) Key(destination string) string {
 	key := make([]byte, 0, 128)
-	for _, digit := range p {
-		key = append(strconv.AppendInt(key, int64(digit), 10), '.')
+	for _, digit := range p.digits {
+		key = append(strconv.AppendInt(key, int64(digit), 10), Rung{Urgent: p.urgent && digit > 0}.mark()...)
+		key = append(key, '.')
 	}
 	return string(append(key, destination...))
 }

@@ -4,6 +4,7 @@
 package wire
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,10 +30,12 @@ var (
 
 // Options say how to log in, and how long to wait.
 type Options struct {
-	Login amqp.Authentication
-	Vhost string
+	Login       amqp.Authentication
+	User, Vhost string
 	// Name is shown by the broker's tools.
 	Name string
+	// ChannelMax and FrameMax, unless 0, may lower the broker's limits.
+	ChannelMax, FrameMax int
 	// Heartbeat is rounded up to whole seconds.
 	Heartbeat time.Duration
 	// Timeout bounds each write and each reply, unless an alarm blocks the connection.
@@ -70,7 +73,8 @@ func Open(ctx context.Context, raw, stream net.Conn, o Options) (_ *Conn, err er
 	defer context.AfterFunc(ctx, func() { c.fail(ctx.Err()) })()
 	c.client, err = amqp.Open(s, amqp.Config{
 		SASL:  []amqp.Authentication{frankLogin{o.Login, properties}},
-		Vhost: o.Vhost, Heartbeat: heartbeat, FrameSize: maxFrame, Locale: "en_US", Properties: properties,
+		Vhost: o.Vhost, Heartbeat: heartbeat, Locale: "en_US", Properties: properties,
+		ChannelMax: uint16(o.ChannelMax), FrameSize: min(cmp.Or(o.FrameMax, maxFrame), maxFrame),
 	})
 	if err == nil {
 		s.loggedIn(c.client.Config.FrameSize, heartbeat*5/2)
@@ -136,6 +140,9 @@ func (c *Conn) Server() (product, version string) {
 	return product, version
 }
 
+// User is the name under which the connection logged in, or "" if it gave none.
+func (c *Conn) User() string { return c.options.User }
+
 // Alarm returns an error while the broker blocks the connection.
 func (c *Conn) Alarm() error {
 	if b := c.alarm.Load(); b != nil && b.Active {
@@ -143,6 +150,15 @@ func (c *Conn) Alarm() error {
 	}
 	return nil
 }
+
+// UpdateSecret replaces the token that the connection logged in with.
+func (c *Conn) UpdateSecret(ctx context.Context, secret string) error {
+	_, err := await(ctx, c, func() (struct{}, error) { return struct{}{}, c.client.UpdateSecret(secret, "renewed") }, func(struct{}) {})
+	return err
+}
+
+// Context ends with the connection.
+func (c *Conn) Context() context.Context { return c.life }
 
 // Broken reports whether the connection has ended.
 func (c *Conn) Broken() bool { return c.life.Err() != nil }

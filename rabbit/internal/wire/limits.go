@@ -116,7 +116,7 @@ func long(b []byte, at int) ([]byte, bool) {
 // the broker has added to its headers.
 func (c *Conn) Check(m *Message) error {
 	size := 64 + fieldSize(m.Headers)
-	for _, s := range [...]string{m.Exchange, m.Key, m.ContentType, m.ContentEncoding, m.CorrelationId, m.ReplyTo, m.MessageId, m.Type, m.AppId} {
+	for _, s := range [...]string{m.Exchange, m.Key, m.ContentType, m.ContentEncoding, m.CorrelationId, m.ReplyTo, m.MessageId, m.Type, m.AppId, m.UserId} {
 		if size += len(s); len(s) > math.MaxUint8 {
 			return fmt.Errorf("%w: an ID, tag or routing key has more than %d bytes", ErrOversize, math.MaxUint8)
 		}
