@@ -137,6 +137,10 @@ type Delivery struct {
 	// an Ordered one's, so there a clean Close or a Rewind must not raise it.
 	Redeliveries int
 
+	// OrderKey, if set, takes the place of Key in an [Ordered] group. It is for a plain
+	// client's message that was kept in order by something else, such as its partition.
+	OrderKey string
+
 	// Unreadable is set when a newer release stored the message in a format
 	// that this one does not know. mq leaves it in the broker.
 	Unreadable error

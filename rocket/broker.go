@@ -231,7 +231,7 @@ func (b *broker) dial(ctx context.Context, onRequest func(*remoting.Command)) (*
 	s := &session{broker: b, replica: b.masterless.Load()}
 	var err error
 	s.Conn, err = remoting.Dial(ctx, &c.cfg, *addr, remoting.Options{
-		Credentials: c.credentials, Timeout: c.cfg.WriteTimeout,
+		Signer: c.signer, Timeout: c.cfg.WriteTimeout,
 		Probe: hello, Heartbeat: c.cfg.Heartbeat, OnRequest: onRequest,
 	})
 	if err == nil && s.replica {

@@ -13,14 +13,10 @@ import (
 	"time"
 
 	"github.com/mq/mq/driver"
-	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
 const (
-	// nameServerGrace is how long the other name servers are waited for once one has answered.
-	nameServerGrace = 100 * time.Millisecond
-
 	// unlistedLife is how long a broker is still dialled after the name servers drop it.
 	unlistedLife = time.Hour
 
@@ -123,27 +119,6 @@ func (r *route) shareOf(b *broker) share {
 	return share{}
 }
 
-// askNameServers returns the replies of all that give one, since each has its
-// own view, and one that has just started knows only part of the cluster. A refusal
-// with one of the statuses in expected is a reply too.
-func (c *conn) askNameServers(ctx context.Context, req *remoting.Request, expected ...remoting.Status) ([]*remoting.Command, error) {
-	replies, failures := driverkit.AskAll(ctx, c.nameServers, nameServerGrace, func(ctx context.Context, link *driverkit.Link[*remoting.Conn]) (*remoting.Command, error) {
-		server, err := link.Get(ctx)
-		if err != nil {
-			return nil, err
-		}
-		reply, err := server.Call(ctx, req)
-		if slices.ContainsFunc(expected, func(status remoting.Status) bool { return remoting.Refused(err, status) }) {
-			err = nil
-		}
-		return reply, err
-	})
-	if len(replies) == 0 {
-		return nil, failures
-	}
-	return replies, nil
-}
-
 var bareKey = regexp.MustCompile(`([{,]\s*)(-?\d+)\s*:`)
 
 // decodeJSON also takes the unquoted integer keys that RocketMQ writes.
@@ -158,23 +133,38 @@ func decodeJSON[T any](body []byte) (T, error) {
 	return value, nil
 }
 
-// listBrokers returns the brokers of the chosen cluster, or else of all, and
-// the names of their clusters.
-func (c *conn) listBrokers(ctx context.Context) (brokers []*broker, clusters []string, err error) {
+// listings returns each name server's listing of each broker, by name.
+func (c *conn) listings(ctx context.Context) (map[string][]brokerData, error) {
 	const doing = "asking the name servers for their brokers"
 	replies, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.GetCluster})
 	if err != nil {
-		return nil, nil, explain(err, doing)
+		return nil, explain(err, doing)
 	}
 	listings := map[string][]brokerData{}
 	for _, reply := range replies {
 		info, err := decodeJSON[struct{ BrokerAddrTable map[string]brokerData }](reply.Body)
 		if err != nil {
-			return nil, nil, explain(err, doing)
+			return nil, explain(err, doing)
 		}
 		for name, listing := range info.BrokerAddrTable {
 			listings[name] = append(listings[name], listing)
 		}
+	}
+	return listings, nil
+}
+
+// allBrokers names those that are up, in any cluster.
+func (c *conn) allBrokers(ctx context.Context) ([]string, error) {
+	listings, err := c.listings(ctx)
+	return slices.Collect(maps.Keys(listings)), err
+}
+
+// listBrokers returns the brokers of the chosen cluster, or else of all, and
+// the names of their clusters.
+func (c *conn) listBrokers(ctx context.Context) (brokers []*broker, clusters []string, err error) {
+	listings, err := c.listings(ctx)
+	if err != nil {
+		return nil, nil, err
 	}
 	for _, name := range slices.Sorted(maps.Keys(listings)) {
 		cluster := listings[name][0].Cluster

@@ -4,6 +4,7 @@ import (
 	"encoding/base64"
 	"encoding/binary"
 	"fmt"
+	"hash/crc32"
 	"slices"
 	"strconv"
 	"strings"
@@ -37,22 +38,24 @@ const (
 )
 
 // brokerProperties mean something to a broker or to RocketMQ's own clients.
-var brokerProperties = func() map[string]bool {
+var brokerProperties = nameSet(`
+	KEYS TAGS UNIQ_KEY WAIT DELAY RETRY_TOPIC ORIGIN_GROUP REAL_TOPIC REAL_QID TRAN_MSG PGROUP MIN_OFFSET MAX_OFFSET
+	BUYER_ID ORIGIN_MESSAGE_ID TRANSFER_FLAG CORRECTION_FLAG MQ2_FLAG RECONSUME_TIME MSG_REGION TRACE_ON TRANS_OFFSET
+	EXTEND_UNIQ_INFO MAX_RECONSUME_TIMES CONSUME_START_TIME DUP_INFO CHECK_IMMUNITY_TIME_IN_SECONDS
+	TRAN_PREPARED_QUEUE_OFFSET TRANSACTION_CHECK_TIMES INSTANCE_ID CORRELATION_ID REPLY_TO_CLIENT TTL ARRIVE_TIME
+	PUSH_REPLY_TIME CLUSTER MSG_TYPE POP_CK POP_CK_OFFSET 1ST_POP_TIME PROPERTY_FORWARD_QUEUE_ID REDIRECT
+	INNER_NUM INNER_BASE INNER_MULTI_DISPATCH INNER_MULTI_QUEUE_OFFSET TRACE_CONTEXT BORN_TIMESTAMP
+	TIMER_DELAY_SEC TIMER_DELAY_MS TIMER_DELIVER_MS TIMER_DELAY_LEVEL TIMER_ENQUEUE_MS TIMER_DEQUEUE_MS
+	TIMER_ROLL_TIMES TIMER_ROLL_LABEL TIMER_OUT_MS TIMER_DEL_UNIQKEY DLQ_ORIGIN_TOPIC DLQ_ORIGIN_MESSAGE_ID
+	__transactionId__ __SHARDINGKEY __LITE_TOPIC __BORNHOST __CRC32# _SYS_MSG_PRIORITY_`)
+
+func nameSet(list string) map[string]bool {
 	names := map[string]bool{}
-	for name := range strings.FieldsSeq(`
-		KEYS TAGS UNIQ_KEY WAIT DELAY RETRY_TOPIC ORIGIN_GROUP REAL_TOPIC REAL_QID TRAN_MSG PGROUP MIN_OFFSET MAX_OFFSET
-		BUYER_ID ORIGIN_MESSAGE_ID TRANSFER_FLAG CORRECTION_FLAG MQ2_FLAG RECONSUME_TIME MSG_REGION TRACE_ON TRANS_OFFSET
-		EXTEND_UNIQ_INFO MAX_RECONSUME_TIMES CONSUME_START_TIME DUP_INFO CHECK_IMMUNITY_TIME_IN_SECONDS
-		TRAN_PREPARED_QUEUE_OFFSET TRANSACTION_CHECK_TIMES INSTANCE_ID CORRELATION_ID REPLY_TO_CLIENT TTL ARRIVE_TIME
-		PUSH_REPLY_TIME CLUSTER MSG_TYPE POP_CK POP_CK_OFFSET 1ST_POP_TIME PROPERTY_FORWARD_QUEUE_ID REDIRECT
-		INNER_NUM INNER_BASE INNER_MULTI_DISPATCH INNER_MULTI_QUEUE_OFFSET TRACE_CONTEXT BORN_TIMESTAMP
-		TIMER_DELAY_SEC TIMER_DELAY_MS TIMER_DELIVER_MS TIMER_DELAY_LEVEL TIMER_ENQUEUE_MS TIMER_DEQUEUE_MS
-		TIMER_ROLL_TIMES TIMER_ROLL_LABEL TIMER_OUT_MS TIMER_DEL_UNIQKEY DLQ_ORIGIN_TOPIC DLQ_ORIGIN_MESSAGE_ID
-		__transactionId__ __SHARDINGKEY __LITE_TOPIC __BORNHOST __CRC32# _SYS_MSG_PRIORITY_`) {
+	for name := range strings.FieldsSeq(list) {
 		names[name] = true
 	}
 	return names
-}()
+}
 
 // isHeader reports whether a property of this name is a header of the same name.
 func isHeader(name string) bool {
@@ -131,8 +134,11 @@ func appendMeta(b []byte, m *driver.Message, framed bool) []byte {
 // is passed on as it is.
 func decode(r *remoting.Record) driver.Delivery {
 	d := driver.Delivery{Message: driver.Message{Body: r.Body}}
+	n := native{flag: r.Flag, compression: r.Compression()}
 	if body, err := r.Inflate(); err == nil {
 		d.Body = body
+	} else {
+		n.opaque = new(crc32.ChecksumIEEE(r.Body))
 	}
 	var meta, packed []byte
 	for name, value := range r.Properties.All() {
@@ -150,6 +156,11 @@ func decode(r *remoting.Record) driver.Delivery {
 		default:
 			if isHeader(string(name)) {
 				setHeader(&d.Message, string(name), string(value))
+			} else if isClientProperty(name, value) {
+				n.properties = remoting.AppendProperty(n.properties, string(name), string(value))
+			}
+			if string(name) == primitive.PropertyShardingKey || string(name) == propertyFIFO && string(value) != fifoMark {
+				d.OrderKey = string(value)
 			}
 		}
 	}
@@ -161,6 +172,18 @@ func decode(r *remoting.Record) driver.Delivery {
 		readMeta(&d.Message, fields, string(packed))
 	default:
 		d.Timestamp = instant(r.Born)
+	}
+	if d.Key == "" {
+		d.Key, n.shardingKey = d.OrderKey, d.OrderKey
+	}
+	if meta == nil && d.OrderKey == "" { // a stock producer may have chosen the queue by any rule
+		d.OrderKey = r.QueueKey()
+	}
+	if !n.isZero() {
+		if n.properties.Get(primitive.PropertyMessageReplyToClient) != "" {
+			n.cluster = r.Properties.Get(primitive.PropertyCluster)
+		}
+		d.Native = new(n)
 	}
 	if d.ID == "" {
 		d.ID = r.BrokerID()
@@ -249,14 +272,14 @@ func instant(unixMilli int64) time.Time {
 // without what the broker has added: that would disable a timer, or start a
 // transaction.
 func duplicate(r *remoting.Record) envelope {
-	e := envelope{body: r.Body, sysFlag: r.Compression(), born: instant(r.Born)}
+	e := envelope{body: r.Body, flag: r.Flag, sysFlag: r.Compression(), born: instant(r.Born)}
 	if r.Properties.Get(propertyID) == "" {
 		e.properties = remoting.AppendProperty(nil, propertyID, r.BrokerID())
 	}
 	own := []string{propertyID, primitive.PropertyKeys, primitive.PropertyTags, propertyMeta, propertyPacked}
 	for name, value := range r.Properties.All() {
-		if name := string(name); isHeader(name) || slices.Contains(own, name) {
-			e.properties = remoting.AppendProperty(e.properties, name, string(value))
+		if isHeader(string(name)) || slices.Contains(own, string(name)) || isClientProperty(name, value) {
+			e.properties = remoting.AppendProperty(e.properties, string(name), string(value))
 		}
 	}
 	if len(e.body) == 0 { // a plain client can store one in a batch

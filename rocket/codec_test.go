@@ -69,7 +69,7 @@ func TestStoredFormat(t *testing.T) {
 func TestStoredNames(t *testing.T) {
 	storedIn := (&conn{cfg: driver.Config{Traits: stored.Traits}}).storedIn
 	group := driver.Address{Topic: "shop.orders", Group: "billing"}
-	plain, prod := namespace(""), namespace("prod%")
+	plain, prod := namespace{}, namespace{prefix: "prod%"}
 	for _, c := range [][2]string{
 		{plain.topic("orders"), "orders"},
 		{prod.topic("shop.orders"), "prod%shop|orders"},
@@ -91,12 +91,12 @@ func TestStoredNames(t *testing.T) {
 	}
 	for _, n := range []namespace{plain, prod} {
 		for _, name := range []string{"a.b", "TBW102"} {
-			if got, ours := n.plain(n.topic(name)); got != name || !ours {
-				t.Errorf("%q came back from namespace %q as %q", name, n, got)
+			if got, ours := n.plainTopic(n.topic(name)); got != name || !ours {
+				t.Errorf("%q came back from namespace %q as %q", name, n.prefix, got)
 			}
 		}
-		if _, ours := n.plain("test%a"); ours {
-			t.Errorf("namespace %q took another's name for its own", n)
+		if _, ours := n.plainTopic("test%a"); ours {
+			t.Errorf("namespace %q took another's name for its own", n.prefix)
 		}
 	}
 }

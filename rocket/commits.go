@@ -198,7 +198,7 @@ func (t *topic) checkSearchable(ctx context.Context, b *broker) error {
 	searchable := s.indexes
 	if known := t.searchable.Load(); searchable && known != nil {
 		searchable = *known
-	} else if searchable && t.client.credentials.AccessKey != "" {
+	} else if searchable && t.client.signer.Signs() {
 		reply, err := s.search(ctx, t.name, propertyHalf, 1)
 		if reply == nil {
 			return explain(err, fmt.Sprintf("checking topic %q", t.name))

@@ -17,13 +17,12 @@ import (
 // A broker that has fallen behind asks about halves whose commits it has confirmed, and
 // does not find them in its index. With a second broker that is not behind,
 // those halves reach a member at once.
-func TestCommitsOutlastAStalledBroker(t *testing.T) {
-	t.Parallel()
-	cluster := testbroker.StartRocket(t, testbroker.RocketOptions{Brokers: make([]testbroker.BrokerOptions, 2)})
+func commitsOutlastAStalledBroker(t *testing.T, cluster *testbroker.RocketCluster) {
 	topic, group, stalled := unique("orders"), unique("shop"), cluster.Brokers[0]
 	must(t, stalled.CreateTopic(topic, 2))
 	c := open(t, cluster.URL)
 	got := subscribe(t, c, topic, "billing", nil)
+	must(t, c.EnsureGroup(t.Context(), topic, "idle"))
 
 	var mu sync.Mutex
 	var asked []string
@@ -57,15 +56,23 @@ func TestCommitsOutlastAStalledBroker(t *testing.T) {
 	for _, h := range halves {
 		must(t, h.Commit(t.Context()))
 	}
+	peeked := make(chan int, 1)
+	go func() { // looking waits for the broker too
+		found, _ := c.Peek(t.Context(), topic, "idle", 100)
+		peeked <- len(found)
+	}()
 	time.Sleep(5 * time.Second) // the broker asks after 1.5 s, and a new member checks after 4 s
 	must(t, stalled.CatchUp())
 	must(t, p.Shutdown(t.Context()))
 
 	got.awaitAll(t, committed)
+	if n := <-peeked; n != len(committed)+1 {
+		t.Errorf("Peek found %d messages, want %d", n, len(committed)+1)
+	}
 	watcher := openDriver(t, testConfig(t, cluster.URL))
 	eventually(t, "no half is left", func() bool {
 		stats, err := watcher.Stats(t.Context(), stored.Halves(group))
-		return err == nil && stats.Ready+max(stats.InFlight, 0) == 0
+		return err == nil && stats.Ready+stats.InFlight == 0
 	})
 	undecided := numbered("undecided", 4)
 	for _, m := range undecided {

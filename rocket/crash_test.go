@@ -90,11 +90,11 @@ func (m *bareMember) finishAllBut(deliveries []driver.Delivery, bodies ...string
 	}
 }
 
-func (o *oneQueue) awaitReady(n int64) {
+func (o *oneQueue) awaitUnfinished(n int64) {
 	o.t.Helper()
 	eventually(o.t, fmt.Sprint("Stats counts ", n), func() bool {
 		stats, err := o.admin.Stats(o.t.Context(), o.intake.Address)
-		return err == nil && stats.Ready == n
+		return err == nil && stats.Ready+stats.InFlight == n
 	})
 }
 
@@ -138,7 +138,7 @@ func crashRepeatsOnlyWhatIsUnfinished(t *testing.T, adminURL, memberURL string) 
 	m := o.join()
 	m.finishAllBut(m.await(t, 500), "m3", "m4", "m250")
 	for crashes := 1; crashes <= 3; crashes++ {
-		o.awaitReady(3)
+		o.awaitUnfinished(3)
 		if offset := o.offset(); offset != 3 {
 			t.Fatalf("the stored offset is %d, want that of the oldest unfinished message", offset)
 		}
@@ -272,7 +272,7 @@ func TestAResetOutranksTheCheckpoint(t *testing.T) {
 			o := newOneQueue(t, url, driver.Ordered, 5)
 			m := o.join()
 			m.finishAllBut(m.await(t, 5), "m2")
-			o.awaitReady(1)
+			o.awaitUnfinished(1)
 			run(t, o, m)
 		})
 	}

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -84,6 +86,7 @@ func TestOpenRefuses(t *testing.T) {
 	url := fake(t, nil)
 	for suffix, words := range map[string]string{
 		"/prod": "namespace", "?namespace=a.b": "namespace", "?namespace=a%25b": "namespace", "?queues=0": "queues",
+		"?address_server=http://localhost/nsaddr": "both", "?topics=a:b.c": "ALIAS:NAME",
 	} {
 		_, err := mq.Open(t.Context(), url+suffix)
 		wantError(t, err, driver.ErrInvalid, words)
@@ -92,6 +95,46 @@ func TestOpenRefuses(t *testing.T) {
 	wantError(t, err, driver.ErrInvalid, "secret key")
 	_, err = mq.Open(t.Context(), "rocketmq://")
 	wantError(t, err, driver.ErrInvalid, "name server")
+}
+
+func TestAddressServer(t *testing.T) {
+	t.Parallel()
+	gone, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	defer func() { _ = gone.Close() }() // it never answers
+	var list atomic.Pointer[string]
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.String() != "/rocketmq/nsaddr-unit?nofix=1" {
+			http.NotFound(w, r)
+			return
+		}
+		_, _ = fmt.Fprintln(w, *list.Load())
+	}))
+	defer server.Close()
+	address, live := server.URL+"/rocketmq/nsaddr-unit?nofix=1", strings.TrimPrefix(fake(t, nil), "rocketmq://")
+	list.Store(new(gone.Addr().String() + ";" + live))
+	must(t, open(t, "rocketmq://?address_server="+address).Ping(t.Context()))
+
+	for _, url := range []string{address, "rocketmq://" + address} {
+		_, err := mq.Open(t.Context(), url)
+		wantError(t, err, driver.ErrInvalid, "rocketmq://?address_server=")
+	}
+	_, err = mq.Open(t.Context(), "rocketmq://?address_server="+server.URL)
+	wantError(t, err, driver.ErrUnavailable, "404")
+
+	// A list whose name servers have all gone is asked for again.
+	cfg := withParam(testConfig(t, ""), keyAddressServer, address)
+	cfg.WriteTimeout = time.Second
+	c, err := newConn(cfg)
+	must(t, err)
+	defer func() { _ = c.Close() }()
+	list.Store(new(gone.Addr().String()))
+	wantError(t, c.greet(t.Context()), driver.ErrUnavailable)
+	list.Store(&live)
+	eventually(t, "the new name server is asked", func() bool {
+		brokers, _, _ := c.listBrokers(t.Context())
+		return len(brokers) == 1
+	})
 }
 
 func publishTo(t *testing.T, answers map[remoting.Code]answer, bodies ...string) (batch []*driver.Outgoing) {

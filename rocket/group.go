@@ -21,6 +21,8 @@ const (
 	modeSlot = 10_000
 	// joinerSlot holds the last session to join.
 	joinerSlot = 10_001
+	// deletedSlot holds 1 while the group is deleted, on 4.9, which gives a blank offset as 0.
+	deletedSlot = 10_009
 	// ownerSlots, plus a queue's number, holds the last session to take that queue.
 	ownerSlots = 20_000
 
@@ -38,6 +40,8 @@ type group struct {
 	topic, own *topic
 	// expects is nil where any mode will do.
 	expects *expectation
+	// start, unless zero, is where in its topic the group is to begin if it is new.
+	start time.Time
 }
 
 // expectation is the mode that a group must have, unless its mode is still open.
@@ -163,6 +167,11 @@ func (g *group) open(ctx context.Context, t *topic, beside *route, by creation) 
 	})
 	if failures != nil {
 		t.heed(failures)
+	}
+	if len(answered) == 0 && g.client.saysDeleted(failures) { // the name servers still list it
+		if _, err := t.create(ctx, r, by); err != nil {
+			return nil, nil, err
+		}
 	}
 	if len(answered) == 0 || isDenial(failures) || by == byAdministrator && failures != nil {
 		return nil, nil, failures

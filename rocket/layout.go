@@ -80,6 +80,16 @@ func (l layout) serving() layout {
 	return slices.DeleteFunc(slices.Clone(l), func(s block) bool { return s.retired })
 }
 
+// away names a broker of the layout that is neither retired nor among those that are up.
+func (l layout) away(up []string) (broker string, found bool) {
+	for _, s := range l.serving() {
+		if !slices.Contains(up, s.broker) {
+			return s.broker, true
+		}
+	}
+	return "", false
+}
+
 // home is the queue of the keys that have one hash. Its broker is nil if no name
 // server lists that.
 type home struct {

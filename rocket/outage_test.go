@@ -54,7 +54,7 @@ func aKilledBrokerShowsAndRepeatsNothing(t *testing.T, cluster *testbroker.Rocke
 		}
 		eventually(t, "all are finished", func() bool {
 			stats, err := c.Stats(t.Context(), topic, "g")
-			return err == nil && stats[0].Ready == 0
+			return err == nil && stats[0].Ready+stats[0].InFlight == 0
 		})
 		sent = append(sent, msgs...)
 	}
@@ -94,7 +94,7 @@ func makeDeadLetters(t *testing.T, c *mq.Client, topic string, n int) *arrivals 
 	publish(t, c, topic, numbered("m", n)...)
 	eventually(t, "all are dead letters", func() bool {
 		stats, err := c.Stats(t.Context(), topic, "g")
-		return err == nil && stats[0].Ready == 0 && stats[0].DeadLetters >= int64(n)
+		return err == nil && stats[0].Ready+stats[0].InFlight == 0 && stats[0].DeadLetters >= int64(n)
 	})
 	return member
 }

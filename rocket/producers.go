@@ -92,7 +92,7 @@ func (p *producers) brokers(ctx context.Context) []*broker {
 // handOver gives a half message to mq, once however often the broker offers it.
 func (p *producers) handOver(ctx context.Context, from *broker, record *remoting.Record) error {
 	realTopic := record.Properties.Get(primitive.PropertyRealTopic)
-	topic, ours := p.client.namespace.plain(realTopic)
+	topic, ours := p.client.namespace.plainTopic(realTopic)
 	d := decode(record)
 	if !ours || topic == "" {
 		return fmt.Errorf("%w: half message %q is for topic %q, outside this namespace", driver.ErrInvalid, d.ID, realTopic)

@@ -28,7 +28,7 @@ const (
 	// typeUnknown is what the proxy says when it cannot reach the topic's broker.
 	typeUnknown messageType = "UNSPECIFIED"
 
-	propertyFIFO = "__SHARDINGKEY"
+	propertyFIFO, fifoMark = "__SHARDINGKEY", "mq"
 
 	// refusalLife is how long a type that forbids a message is believed.
 	refusalLife = 5 * time.Second
@@ -130,7 +130,9 @@ func (m messageType) appendMark(properties []byte) []byte {
 	case typeDelay:
 		return remoting.AppendProperty(properties, primitive.PropertyTimerDeliverMS, "1")
 	case typeFIFO:
-		return remoting.AppendProperty(properties, propertyFIFO, "mq")
+		if remoting.Properties(properties).Get(propertyFIFO) == "" {
+			return remoting.AppendProperty(properties, propertyFIFO, fifoMark)
+		}
 	}
 	return properties
 }

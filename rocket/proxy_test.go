@@ -37,6 +37,9 @@ type transactionless interface {
 	driver.Vetter
 	driver.Inspector
 	driver.Provisioner
+	driver.Browser
+	driver.Administrator
+	driver.Historian
 }
 
 type operatedDriver struct{}
@@ -97,6 +100,17 @@ func (o operated) Stats(ctx context.Context, group driver.Address) (driver.Stats
 func (o operated) Declare(ctx context.Context, group driver.Address) error {
 	o.provide(ctx, driver.Usage{Receives: []driver.Intake{{Address: group}}})
 	return o.transactionless.Declare(ctx, group)
+}
+
+// DeclareAt moves a new group there, as provisioning has given it a start already.
+func (o operated) DeclareAt(ctx context.Context, group driver.Address, start time.Time) error {
+	if _, again := made.LoadOrStore(fmt.Sprint(o.admin.Hosts, group), true); again {
+		return o.transactionless.DeclareAt(ctx, group, start)
+	}
+	if err := o.Declare(ctx, group); err != nil {
+		return err
+	}
+	return o.Seek(ctx, group, start)
 }
 
 func (o operated) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {

@@ -45,7 +45,7 @@ type destination struct {
 type envelope struct {
 	properties, body []byte
 	batch            bool
-	sysFlag          int
+	flag, sysFlag    int
 	born             time.Time // zero means now
 	producerGroup    string    // of a half message
 }
@@ -149,7 +149,7 @@ func (c *conn) pack(ctx context.Context, parcels []parcel, messages []*driver.Ou
 		delayed := m.DueAt.After(now)
 		inOrder := m.Key != "" && !delayed
 		// The broker ignores a timer inside a batch, and loses a batch that has one.
-		alone := delayed || to.allowed == typeDelay || len(messages) == 1 || len(m.Body) >= largeBody
+		alone := delayed || to.allowed == typeDelay || len(messages) == 1 || len(m.Body) >= largeBody || m.Native != nil
 		queue := unkeyed
 		switch m.Err = to.admit(to.allowed, delayed); {
 		case m.Err != nil:

@@ -3,6 +3,7 @@ package rocket
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/mq/mq/rocket/internal/remoting"
@@ -68,6 +69,29 @@ func (c *conn) remember(ctx context.Context, r record, value string) error {
 		return nil
 	}
 	return explain(err, fmt.Sprintf("recording %s %q in the name servers", r.namespace, r.key))
+}
+
+// recallAll reads every record of a namespace, by key.
+func (c *conn) recallAll(ctx context.Context, namespace string) (map[string]string, error) {
+	replies, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.ListValues, Fields: []remoting.Field{remoting.Text("namespace", namespace)}},
+		remoting.NotFound, remoting.NotSupported, remoting.NoPermission)
+	all := map[string]string{}
+	for _, reply := range replies {
+		if reply.Err() == nil {
+			list, err := decodeJSON[struct{ Table map[string]string }](reply.Body)
+			if err != nil {
+				return nil, err
+			}
+			maps.Copy(all, list.Table)
+		}
+	}
+	return all, err
+}
+
+// erase removes a record from every name server that is up.
+func (c *conn) erase(ctx context.Context, r record) error {
+	_, err := c.askNameServers(ctx, &remoting.Request{Code: remoting.DeleteValue, Fields: r.fields()}, remoting.NotSupported, remoting.NoPermission)
+	return err
 }
 
 // keepsNoRecords reports whether a server, as a hosted one may, refuses the use of its store.

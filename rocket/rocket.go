@@ -20,8 +20,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -30,9 +30,8 @@ import (
 )
 
 const (
-	nameServerPort = 9876
-	defaultQueues  = 8
-	maxQueues      = 1024
+	defaultQueues = 8
+	maxQueues     = 1024
 
 	// pipeline is small, because a request costs a broker far more than a message.
 	pipeline = 2
@@ -49,7 +48,7 @@ func init() { driver.Register("rocketmq", Driver) }
 type rocketDriver struct{}
 
 func (rocketDriver) Keys() []string {
-	return []string{"cluster", "namespace", "queues", "security_token"}
+	return []string{"cluster", "namespace", "queues", "security_token", keyAddressServer, driverkit.KeyTopics, driverkit.KeyGroups}
 }
 
 func (rocketDriver) Open(ctx context.Context, cfg driver.Config) (driver.Conn, error) {
@@ -69,13 +68,16 @@ func (rocketDriver) Open(ctx context.Context, cfg driver.Config) (driver.Conn, e
 // conn is one client's view of a cluster.
 type conn struct {
 	cfg          driver.Config
-	credentials  remoting.Credentials
+	signer       *remoting.Signer
 	namespace    namespace
 	cluster      string
 	queues       int
-	nameServers  []*driverkit.Link[*remoting.Conn]
+	nameServers  *nameServers
 	proxied      bool
 	capabilities driver.Capabilities
+
+	// looksAsMember says that this user may not pull as selfTestGroup. See [group.look].
+	looksAsMember atomic.Bool
 
 	tasks *driverkit.Tasks
 
@@ -87,37 +89,30 @@ type conn struct {
 
 func newConn(cfg driver.Config) (*conn, error) {
 	c := &conn{
-		cfg:         cfg,
-		credentials: remoting.Credentials{AccessKey: cfg.Username, SecretKey: cfg.Password, Token: cfg.Params["security_token"]},
-		cluster:     cfg.Params.Text("cluster"),
-		brokers:     map[string]*broker{},
-		topics:      map[string]*topic{},
-		addresses:   map[driver.Address]*topic{},
+		cfg:       cfg,
+		cluster:   cfg.Params.Text("cluster"),
+		brokers:   map[string]*broker{},
+		topics:    map[string]*topic{},
+		addresses: map[driver.Address]*topic{},
 	}
-	// RocketMQ's own settings separate name servers with semicolons.
-	hosts := strings.FieldsFunc(strings.Join(cfg.Hosts, ";"), func(c rune) bool { return c == ';' || c == ' ' })
+	c.signer = remoting.NewSigner(&c.cfg, cfg.Params["security_token"])
 	switch {
-	case len(hosts) == 0:
-		return nil, fmt.Errorf("%w: the URL names no name server or proxy, as in rocketmq://localhost:9876", driver.ErrInvalid)
 	case cfg.Path != "":
-		return nil, fmt.Errorf("%w: a RocketMQ URL has no path; a namespace goes in ?namespace=", driver.ErrInvalid)
+		return nil, fmt.Errorf("%w: a RocketMQ URL has no path; a namespace goes in ?namespace=, and an address server in ?address_server=http://HOST/PATH", driver.ErrInvalid)
 	case (cfg.Username == "") != (cfg.Password.Reveal() == ""):
 		return nil, fmt.Errorf("%w: RocketMQ needs both an access key and a secret key, as the user and the password", driver.ErrInvalid)
 	}
 	var err error
-	if c.namespace, err = parseNamespace(cfg.Params.Text("namespace")); err != nil {
+	if c.namespace, err = readNamespace(cfg.Params); err != nil {
 		return nil, err
 	}
 	if c.queues, err = cfg.Params.Int("queues", defaultQueues, 1, maxQueues); err != nil {
 		return nil, err
 	}
-	c.tasks = driverkit.NewTasks(context.Background())
-	for _, host := range hosts {
-		addr := driver.WithPort(host, nameServerPort)
-		c.nameServers = append(c.nameServers, driverkit.NewLink(func(ctx context.Context) (*remoting.Conn, error) {
-			return remoting.Dial(ctx, &c.cfg, addr, remoting.Options{Credentials: c.credentials, Timeout: cfg.WriteTimeout})
-		}))
+	if c.nameServers, err = newNameServers(c); err != nil {
+		return nil, err
 	}
+	c.tasks = driverkit.NewTasks(context.Background())
 	return c, nil
 }
 
@@ -126,6 +121,9 @@ func (c *conn) greet(ctx context.Context) error {
 	c.capabilities = driver.Capabilities{
 		Broker: "RocketMQ", Version: "proxy", MaxSize: defaultSettings.maxSize - sizeReserve,
 		Pipeline: pipeline, Ordering: true, ReplaysFinished: true, StatsLag: 3 * time.Second, MaxHold: c.cfg.MessageTimeout,
+	}
+	if err := c.nameServers.fetch(ctx); err != nil {
+		return err
 	}
 	brokers, _, err := c.listBrokers(ctx)
 	if c.proxied = remoting.Refused(err, remoting.NotSupported); c.proxied {
@@ -179,10 +177,7 @@ func (c *conn) askAnyBroker(ctx context.Context, code remoting.Code, fields ...r
 
 func (c *conn) Close() error {
 	c.tasks.Stop()
-	var failures error
-	for _, link := range c.nameServers {
-		failures = errors.Join(failures, link.Close())
-	}
+	failures := c.nameServers.close()
 	for _, b := range c.knownBrokers() {
 		failures = errors.Join(failures, b.link.Close())
 	}

@@ -1,9 +1,6 @@
 package rocket
 
 import (
-	"bytes"
-	"compress/zlib"
-
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 
 	"github.com/mq/mq/driver"
@@ -34,12 +31,8 @@ func shrink(m *driver.Message, how shrinking) (e envelope) {
 			}
 		}
 	}
-	var packed bytes.Buffer
-	w := zlib.NewWriter(&packed)
-	_, _ = w.Write(e.body) // a Buffer takes everything
-	_ = w.Close()
-	if packed.Len() < len(e.body) && len(e.body) <= remoting.MaxInflated {
-		e.body, e.sysFlag = packed.Bytes(), primitive.FlagCompressed
+	if packed := remoting.Deflate(e.body, primitive.FlagCompressed); len(packed) < len(e.body) && len(e.body) <= remoting.MaxInflated {
+		e.body, e.sysFlag = packed, primitive.FlagCompressed
 	}
 	return e
 }

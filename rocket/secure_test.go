@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 
 const (
 	createUser  remoting.Code = 3001
+	updateUser  remoting.Code = 3002
 	appPassword               = "p@ss/w:rd?#%"
 )
 
@@ -42,6 +44,7 @@ func TestLockedDown(t *testing.T) {
 	t.Run("WrongPassword", l.wrongPassword)
 	t.Run("WorksOnceProvisioned", l.works)
 	t.Run("PublishesWithPubAlone", l.publishesWithPubAlone)
+	t.Run("FollowsARotatedSecret", l.followsARotatedSecret)
 	t.Run("OverridesNoDenial", l.overridesNoDenial)
 	t.Run("NamesWhatIsMissing", l.namesWhatIsMissing)
 }
@@ -104,6 +107,17 @@ func (l lockedDown) works(t *testing.T) {
 	if stats, err := c.Stats(t.Context(), topic, "g"); err != nil || len(stats) != 1 {
 		t.Errorf("Stats gave %+v, %v", stats, err)
 	}
+	must(t, got.Shutdown(t.Context()))
+	publish(t, c, topic, text("waiting"))
+	if found, err := c.Peek(t.Context(), topic, "g", 1); err != nil || len(found) != 1 {
+		t.Errorf("Peek gave %v, %v", found, err)
+	}
+	_, err := c.Topics(t.Context())
+	wantError(t, err, driver.ErrUnsupported, "administrator")
+	wantError(t, c.DeleteGroup(t.Context(), topic, "g"), driver.ErrUnsupported, "administrator")
+	if n, err := c.Purge(t.Context(), topic, "g"); n != 1 || err != nil {
+		t.Errorf("Purge gave %d, %v", n, err)
+	}
 
 	// Provisioning fixes where a group starts, which its user could not work out.
 	must(t, admin.Provision(t.Context(), mq.Needs{User: user, Subscribe: []mq.SubscriptionNeeds{{Topic: topic, Group: "late"}}}))
@@ -112,6 +126,32 @@ func (l lockedDown) works(t *testing.T) {
 	if joined.await(t, "new"); joined.distinct() != 1 {
 		t.Errorf("the late group got %d messages, want 1", joined.distinct())
 	}
+}
+
+// The broker checks each request, so the old secret fails on sockets that stay open.
+func (l lockedDown) followsARotatedSecret(t *testing.T) {
+	topic, user := unique("orders"), l.newUser(t)
+	admin := open(t, l.url, mq.WithCredentials(testbroker.User, testbroker.Password))
+	must(t, admin.Provision(t.Context(), mq.Needs{User: user, Publish: []string{topic}, Subscribe: []mq.SubscriptionNeeds{{Topic: topic, Group: "g"}}}))
+	var secret atomic.Pointer[string]
+	secret.Store(new(appPassword))
+	c := open(t, l.url, mq.WithCredentialsFunc(func(context.Context) (string, string, error) { return user, *secret.Load(), nil }))
+	got := subscribe(t, c, topic, "g", nil)
+	publish(t, c, topic, text("before"))
+	got.await(t, "before")
+
+	stale := l.open(t, user)
+	_, err := firstSession(t, l.admin).Call(t.Context(), &remoting.Request{
+		Code: updateUser, Fields: []remoting.Field{remoting.Text("username", user)},
+		Body: mustJSON(map[string]string{"username": user, "password": "rotated"}),
+	})
+	must(t, err)
+	secret.Store(new("rotated"))
+	eventually(t, "the old secret is refused", func() bool { return errors.Is(stale.Ping(t.Context()), driver.ErrDenied) })
+	publish(t, c, topic, text("after"))
+	got.await(t, "after")
+	_, err = c.Publish(t.Context(), unique("forbidden"), text("m"))
+	wantError(t, err, driver.ErrDenied)
 }
 
 func (l lockedDown) publishesWithPubAlone(t *testing.T) {

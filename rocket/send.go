@@ -196,11 +196,12 @@ func (p *parcel) encode(room *scratch, s *session) (e envelope, err error) {
 		return envelope{properties: p.to.allowed.appendMark(room.properties), body: room.batch, batch: true}, nil
 	}
 	m := p.messages[0]
-	room.properties, e.body = encode(room.properties[:0], &m.Message)
-	if p.shrink != whole {
+	if p.shrink == whole {
+		e = encodeWhole(room.properties[:0], &m.Message, p.to.allowed)
+	} else {
 		e = shrink(&m.Message, p.shrink)
-		room.properties = e.properties
 	}
+	room.properties = e.properties
 	if len(e.body) > s.maxSize {
 		return e, fmt.Errorf("%w: the message takes %d bytes, and the maxMessageSize of broker %s is %d",
 			driver.ErrTooLarge, len(e.body), s.broker.name, s.maxSize)
@@ -242,7 +243,7 @@ func (t *topic) sendRequest(to target, e envelope) *remoting.Request {
 		e.born = time.Now()
 	}
 	if e.producerGroup == "" {
-		e.producerGroup = string(t.client.namespace) + producerGroup
+		e.producerGroup = t.client.namespace.prefix + producerGroup
 	}
 	code, batch := remoting.Send, "false"
 	if e.batch {
@@ -252,7 +253,7 @@ func (t *topic) sendRequest(to target, e envelope) *remoting.Request {
 		remoting.Text("a", e.producerGroup), remoting.Text("b", t.name),
 		remoting.Text("c", templateTopic), remoting.Number("d", t.client.queues),
 		remoting.Number("e", to.queue), remoting.Number("f", e.sysFlag), remoting.Number("g", e.born.UnixMilli()),
-		remoting.Text("h", "0"), remoting.Text("i", string(e.properties)), remoting.Text("j", "0"),
+		remoting.Number("h", e.flag), remoting.Text("i", string(e.properties)), remoting.Text("j", "0"),
 		remoting.Text("m", batch), remoting.Text("n", to.broker.name),
 	}}
 }

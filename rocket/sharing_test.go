@@ -57,7 +57,10 @@ func TestOneQueueFeedsEveryMember(t *testing.T) {
 	if slices.Sort(seen); len(slices.Compact(slices.Clone(seen))) != len(seen) {
 		t.Fatalf("some came twice: %q", seen)
 	}
-	o.awaitReady(n)
+	eventually(t, "all count as in flight", func() bool {
+		stats, err := o.admin.Stats(t.Context(), o.intake.Address)
+		return err == nil && stats.Ready == 0 && stats.InFlight == n
+	})
 	for _, m := range members {
 		m.finishAllBut(m.await(t, 0))
 	}
@@ -97,12 +100,12 @@ func TestAClaimOutlastsTheQueuesOwner(t *testing.T) {
 	heir := o.join()
 	o.expect(heir, 0, "m0/0")
 	heir.finishAllBut(heir.await(t, 1))
-	o.awaitReady(1)
+	o.awaitUnfinished(1)
 	must(t, heir.Close(t.Context()))
 
 	claimant.finishAllBut(claimed) // while nobody has the queue
 	must(t, claimant.Close(t.Context()))
-	o.awaitReady(0)
+	o.awaitUnfinished(0)
 	o.expect(o.join(), 0)
 }
 

@@ -2,6 +2,8 @@ package rocket
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -26,19 +28,24 @@ func (g *group) place(ctx context.Context, r *route, sessions []*session, known 
 	if err != nil || len(unplaced) == 0 {
 		return err
 	}
-	bound := remoting.GetMinOffset
-	if fresh && !known && r.isAllIn(sessions) {
+	locate := func(p placement) (int64, error) { return p.session.bound(ctx, remoting.GetMinOffset, p.queue, g.name) }
+	if fresh && !known && !g.start.IsZero() {
+		if !r.isAllIn(sessions) { // the queues of a broker that is away would start at the oldest
+			return fmt.Errorf("%w: a group can start at a time only while all its topic's brokers are up", driver.ErrUnavailable)
+		}
+		locate = func(p placement) (int64, error) { return g.firstSince(ctx, p.session, p.queue, g.start) }
+	} else if fresh && !known && r.isAllIn(sessions) {
 		late, err := g.joinsLate(ctx, r, sessions)
 		if err != nil {
 			return err
 		}
 		if late {
-			bound = remoting.GetMaxOffset
+			locate = func(p placement) (int64, error) { return p.session.bound(ctx, remoting.GetMaxOffset, p.queue, g.name) }
 		}
 	}
 	offsets := make([]int64, len(unplaced))
 	if err := driverkit.Each(unplaced, func(i int, p placement) (err error) {
-		offsets[i], err = p.session.bound(ctx, bound, p.queue, g.name)
+		offsets[i], err = locate(p)
 		return err
 	}); err != nil {
 		return err
@@ -49,6 +56,11 @@ func (g *group) place(ctx context.Context, r *route, sessions []*session, known 
 	for i, p := range unplaced {
 		if err == nil && slices.Contains(still, p) { // one by one: first stores that overlap drop each other
 			err = p.session.storeOffset(ctx, p.queue, g.name, offsets[i])
+		}
+	}
+	for _, s := range sessions {
+		if err == nil && s.version < remoting.Version5 && r.shareOf(s.broker).reads > 0 {
+			err = s.storeOffset(ctx, queueID{g.topic.name, deletedSlot}, g.name, 0)
 		}
 	}
 	return err
@@ -75,6 +87,7 @@ func (g *group) unplaced(ctx context.Context, r *route, sessions []*session) (un
 // offsetsOn returns the group's offset in each of a broker's queues, or -1.
 func (g *group) offsetsOn(ctx context.Context, s *session, topic string, queues int) ([]int64, error) {
 	offsets := slices.Repeat([]int64{-1}, queues)
+	var deleted int64
 	if s.version < remoting.Version5 { // it would say 0 for a new group
 		groups, err := s.groups(ctx, topic)
 		if err == nil && !slices.Contains(groups, g.name) {
@@ -83,10 +96,13 @@ func (g *group) offsetsOn(ctx context.Context, s *session, topic string, queues 
 		if err != nil && !remoting.Refused(err, remoting.NoPermission) {
 			return nil, err
 		}
+		if deleted, _, err = s.offset(ctx, queueID{topic, deletedSlot}, g.name); err != nil {
+			return nil, err
+		}
 	}
 	return offsets, driverkit.Each(offsets, func(index int, _ int64) error {
 		offset, stored, err := s.offset(ctx, queueID{topic, index}, g.name)
-		if stored {
+		if stored && (deleted == 0 || offset > 0) {
 			offsets[index] = offset
 		}
 		return err
@@ -100,7 +116,9 @@ func (g *group) joinsLate(ctx context.Context, r *route, sessions []*session) (b
 		return false, nil
 	}
 	// A broker that is killed forgets its latest offsets, but never a topic.
-	if declared, err := g.own.find(ctx); declared != nil || err != nil {
+	if declared, err := g.own.exists(ctx); declared || errors.Is(err, errAbsent) {
+		return false, nil
+	} else if err != nil {
 		return false, err
 	}
 	for _, s := range sessions {

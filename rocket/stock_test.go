@@ -21,10 +21,12 @@ import (
 
 // stockMessage is a line to or from the command in internal/stock.
 type stockMessage struct {
-	ID         string
-	Queue      int
-	Properties map[string]string
-	Body       []byte
+	ID              string
+	Queue           int
+	Flag            int32
+	Compressed, Ask bool
+	Properties      map[string]string
+	Body            []byte
 }
 
 // stock runs Apache's own client against one name server.
@@ -56,16 +58,22 @@ func (s stock) command(ctx context.Context, args ...string) (*exec.Cmd, error) {
 }
 
 func (s stock) send(ctx context.Context, topic string, msgs ...stockMessage) error {
+	_, err := s.ask(ctx, topic, msgs...)
+	return err
+}
+
+// ask returns the replies to those of the messages that ask for one.
+func (s stock) ask(ctx context.Context, topic string, msgs ...stockMessage) ([]byte, error) {
 	var in bytes.Buffer
 	for _, m := range msgs {
 		in.Write(mustJSON(m))
 	}
 	cmd, err := s.command(ctx, topic)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	cmd.Stdin = &in
-	return cmd.Run()
+	return cmd.Output()
 }
 
 func (s stock) sendBody(ctx context.Context, topic string, body []byte) error {
@@ -113,6 +121,14 @@ func TestStockClient(t *testing.T) {
 		t.Run("ToStock/namespace="+namespace, func(t *testing.T) {
 			t.Parallel()
 			toStock(t, client, open(t, url+query), openDriver(t, withParam(testConfig(t, url), "namespace", namespace)))
+		})
+	}
+	for name, test := range map[string]func(*testing.T, stock, string){
+		"OrderIsKept": stockOrderIsKept, "CopiesStayTheirs": copiesStayTheirs, "RequestsAreAnswered": stockRequestsAreAnswered, "Aliases": aliasesReachWhatExists,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, base, url)
 		})
 	}
 	t.Run("NamespacesAreApart", func(t *testing.T) {

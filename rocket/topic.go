@@ -184,7 +184,7 @@ func (t *topic) heed(err error) {
 
 // checkGrant finds out whether this user may send to the topic, unless that is known.
 func (t *topic) checkGrant(ctx context.Context, r *route) error {
-	if t.client.credentials.AccessKey == "" || t.granted.Load() {
+	if !t.client.signer.Signs() || t.granted.Load() {
 		return nil
 	}
 	sessions, err := reach(ctx, r.brokers(), (*broker).master)

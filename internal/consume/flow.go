@@ -199,7 +199,7 @@ func (s *Subscription) fitSizesLocked() {
 func (s *Subscription) overflowsLocked(l *lease) bool {
 	size := l.footprint()
 	s.arrivedSince, s.bytesSince = s.arrivedSince+1, s.bytesSince+size
-	startsNow := s.BatchSize == 0 && s.attempts.Len()+s.ready.Len() < s.slotsLocked() && !s.keyIsFullLocked(l.Key) && !l.DueAt.After(l.received)
+	startsNow := s.BatchSize == 0 && s.attempts.Len()+s.ready.Len() < s.slotsLocked() && !s.keyIsFullLocked(l) && !l.DueAt.After(l.received)
 	if startsNow {
 		return false
 	}

@@ -16,23 +16,32 @@ type keyQueue struct {
 	lingering int
 }
 
-func (s *Subscription) keyIsFullLocked(key string) bool {
-	if s.keyLimit == 0 {
-		return false
+// keyOf returns "" where keys do not matter.
+func (s *Subscription) keyOf(l *lease) string {
+	switch {
+	case s.keyLimit == 0:
+		return ""
+	case s.Mode == driver.Ordered && l.OrderKey != "":
+		return l.OrderKey
 	}
-	q := s.keys[key]
+	return l.Key
+}
+
+func (s *Subscription) keyIsFullLocked(l *lease) bool {
+	q := s.keys[s.keyOf(l)]
 	return q != nil && q.placed+q.lingering >= s.keyLimit
 }
 
 // joinKeyLocked reports whether l has a place. If not, it is resumed when it gets one.
 func (s *Subscription) joinKeyLocked(l *lease) bool {
-	if s.keyLimit == 0 || l.Key == "" {
+	key := s.keyOf(l)
+	if key == "" {
 		return true
 	}
 	if l.keyQueue == nil {
-		if l.keyQueue = s.keys[l.Key]; l.keyQueue == nil {
-			l.keyQueue = &keyQueue{key: l.Key}
-			s.keys[l.Key] = l.keyQueue
+		if l.keyQueue = s.keys[key]; l.keyQueue == nil {
+			l.keyQueue = &keyQueue{key: key}
+			s.keys[key] = l.keyQueue
 		}
 	} else if q := l.keyQueue; q.placed+q.lingering <= s.keyLimit {
 		return true

@@ -28,6 +28,9 @@ func Parse(raw string) (driver.Config, error) {
 		return cfg, badURL("must start with a scheme, as in mem://test, nsq://host, amqp://host or rocketmq://host")
 	}
 	cfg.Scheme = strings.ToLower(scheme)
+	if inner, _, nested := strings.Cut(rest, "://"); nested && isWeb(inner) {
+		return cfg, errWebURL
+	}
 
 	var err error
 	if at := strings.LastIndexByte(rest, '@'); at >= 0 {
@@ -46,6 +49,14 @@ func Parse(raw string) (driver.Config, error) {
 	}
 	cfg.Params, err = parseQuery(query)
 	return cfg, err
+}
+
+// errWebURL is for what RocketMQ's own clients take in place of name servers.
+var errWebURL = badURL("is a web address, and must be a broker's, as in nsq://host, amqp://host or rocketmq://host; " +
+	"for RocketMQ's address server write rocketmq://?address_server=http://HOST/PATH")
+
+func isWeb(scheme string) bool {
+	return strings.EqualFold(scheme, "http") || strings.EqualFold(scheme, "https")
 }
 
 // unquote drops what an env file or a paste leaves around a value.

@@ -38,6 +38,9 @@ func unknownScheme(scheme string) error {
 	if pkg, ours := adapters[scheme]; ours {
 		return fmt.Errorf(`%w: no driver for %s://; add import _ "github.com/mq/mq/%s"`, driver.ErrInvalid, scheme, pkg)
 	}
+	if isWeb(scheme) {
+		return errWebURL
+	}
 	likely := "amqp"
 	if !strings.HasPrefix(scheme, "rabbit") {
 		likely = Nearest(scheme, append(driver.Schemes(), slices.Sorted(maps.Keys(adapters))...))

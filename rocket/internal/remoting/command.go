@@ -21,7 +21,9 @@ const (
 	QueryOffset      Code = 14
 	StoreOffset      Code = 15
 	CreateTopic      Code = 17
+	ListTopics       Code = 21
 	GetBrokerConfig  Code = 26
+	GetRuntimeInfo   Code = 28
 	SearchOffset     Code = 29
 	GetMaxOffset     Code = 30
 	GetMinOffset     Code = 31
@@ -33,15 +35,24 @@ const (
 	MembersChanged   Code = 40
 	LockQueues       Code = 41
 	UnlockQueues     Code = 42
+	GetTimerMetrics  Code = 61
 	PutValue         Code = 100
 	GetValue         Code = 101
+	DeleteValue      Code = 102
 	GetRoute         Code = 105
 	GetCluster       Code = 106
 	CreateGroup      Code = 200
 	GetTopicStats    Code = 202
+	ListConnections  Code = 203
+	DeleteGroup      Code = 207
+	DeleteTopic      Code = 215
+	DeleteRoute      Code = 216
+	ListValues       Code = 219
+	ResetOffset      Code = 222
 	ListGroups       Code = 300
 	Send             Code = 310
 	SendBatch        Code = 320
+	SendReply        Code = 325
 	GetTopicConfig   Code = 351
 	CreateACL        Code = 3006
 	GetACL           Code = 3009
@@ -71,6 +82,7 @@ const (
 	NotFound            Status = NoSuchOffset // in a name server's store
 	NoSuchGroup         Status = 26
 	InvalidParameter    Status = 29
+	NotOnline           Status = 206
 	GoAway              Status = 1500
 )
 

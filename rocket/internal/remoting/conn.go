@@ -31,7 +31,8 @@ var ErrNotSent = errors.New("not sent")
 
 // Options set up a [Conn].
 type Options struct {
-	Credentials Credentials
+	// Signer is nil where requests go unsigned.
+	Signer *Signer
 	// Timeout bounds how long a request may make no progress, beyond [Request.Hold].
 	Timeout time.Duration
 	// Probe, if set, is sent when the server has been silent for Heartbeat. The
@@ -51,8 +52,10 @@ type Conn struct {
 	socket  net.Conn
 	options Options
 	queued  chan struct{}
-	done    chan struct{}
-	loops   sync.WaitGroup
+	// life ends when the connection breaks.
+	life  context.Context
+	end   context.CancelFunc
+	loops sync.WaitGroup
 
 	mu       sync.Mutex
 	out      []byte
@@ -67,13 +70,17 @@ type Conn struct {
 }
 
 type call struct {
-	done func(*Command, error)
+	done   func(*Command, error)
+	signed *Credentials
 	// stalled is when it was sent, or last made progress.
 	sent, stalled, overdue time.Time
 }
 
 // Dial connects as cfg says, with TLS if it asks for that.
 func Dial(ctx context.Context, cfg *driver.Config, addr string, options Options) (*Conn, error) {
+	if err := options.Signer.renew(ctx, time.Now()); err != nil {
+		return nil, err
+	}
 	socket, err := cfg.Dial(ctx, "tcp", addr)
 	if err == nil && cfg.TLS != nil {
 		socket, err = cfg.Handshake(ctx, socket, addr)
@@ -83,9 +90,10 @@ func Dial(ctx context.Context, cfg *driver.Config, addr string, options Options)
 	}
 	c := &Conn{
 		Addr: addr, socket: socket, options: options,
-		queued: make(chan struct{}, 1), done: make(chan struct{}),
+		queued:  make(chan struct{}, 1),
 		pending: map[int32]call{}, heard: time.Now(),
 	}
+	c.life, c.end = context.WithCancel(context.Background())
 	c.loops.Go(c.read)
 	c.loops.Go(c.write)
 	c.loops.Go(c.watch)
@@ -107,7 +115,8 @@ func (c *Conn) Go(req *Request, done func(*Command, error)) error {
 // Skim is Go for a callback that leaves most of the reply's body to be
 // overwritten by the next. It takes what it wants through [Command.Keep].
 func (c *Conn) Skim(req *Request, done func(*Command, error)) error {
-	frame := Command{Code: int(req.Code), Version: ownVersion, Fields: c.options.Credentials.sign(req), Body: req.Body}
+	signed := c.options.Signer.credentials()
+	frame := Command{Code: int(req.Code), Version: ownVersion, Fields: signed.sign(req), Body: req.Body}
 	now := time.Now()
 	c.mu.Lock()
 	if c.err != nil {
@@ -116,7 +125,7 @@ func (c *Conn) Skim(req *Request, done func(*Command, error)) error {
 	}
 	c.opaque++
 	frame.opaque = c.opaque
-	c.pending[c.opaque] = call{done: done, sent: now, stalled: now, overdue: now.Add(req.Hold + c.options.Timeout)}
+	c.pending[c.opaque] = call{done: done, signed: signed, sent: now, stalled: now, overdue: now.Add(req.Hold + c.options.Timeout)}
 	if len(c.out) == 0 {
 		c.outSince = now
 	}
@@ -164,7 +173,7 @@ func (c *Conn) CallOnce(ctx context.Context, req *Request) (*Command, error) {
 }
 
 // Done is closed when the connection has broken.
-func (c *Conn) Done() <-chan struct{} { return c.done }
+func (c *Conn) Done() <-chan struct{} { return c.life.Done() }
 
 // Err says why the connection broke, or is nil.
 func (c *Conn) Err() error {
@@ -174,7 +183,7 @@ func (c *Conn) Err() error {
 }
 
 // Broken reports whether Done is closed.
-func (c *Conn) Broken() bool { return wait.Closed(c.done) }
+func (c *Conn) Broken() bool { return wait.Closed(c.life.Done()) }
 
 // Break drops the socket without waiting, and fails every request with cause.
 func (c *Conn) Break(cause error) {
@@ -182,7 +191,7 @@ func (c *Conn) Break(cause error) {
 	defer c.mu.Unlock()
 	if c.err == nil {
 		c.err = fmt.Errorf("connection to %s: %w", c.Addr, cause)
-		close(c.done)
+		c.end()
 	}
 }
 
@@ -211,6 +220,8 @@ func (c *Conn) read() {
 		}
 		c.mu.Unlock()
 		switch {
+		case waiting.done != nil && command.Status() == NoPermission && c.options.Signer.renewable():
+			c.reconsider(waiting, command)
 		case waiting.done != nil:
 			waiting.done(command, nil)
 		case command.flag&replyFlag == 0 && c.options.OnRequest != nil:
@@ -226,7 +237,7 @@ func (c *Conn) write() {
 	for {
 		select {
 		case <-c.queued:
-		case <-c.done:
+		case <-c.life.Done():
 			return
 		}
 		if crowded {
@@ -285,7 +296,7 @@ func (c *Conn) watch() {
 			case now.Sub(probed) >= 2*c.options.Heartbeat:
 				c.Break(fmt.Errorf("silent for %v", silence.Round(time.Millisecond)))
 			}
-		case <-c.done:
+		case <-c.life.Done():
 			c.abandon()
 			return
 		}

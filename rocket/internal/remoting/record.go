@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"iter"
+	"sync"
 
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 	"github.com/klauspost/compress/zstd"
@@ -36,12 +37,13 @@ type Record struct {
 	LogOffset   int64
 	// Born is the producer's clock and Stored the broker's, in Unix milliseconds.
 	Born, Stored int64
-	SysFlag      int
-	Body         []byte
-	Topic        []byte
-	Properties   Properties
+	// Flag is the application's, and SysFlag RocketMQ's.
+	Flag, SysFlag int
+	Body          []byte
+	Topic         []byte
+	Properties    Properties
 
-	storeHost []byte
+	storeHost, queue []byte
 }
 
 // NextRecord decodes the record that starts b, and returns what follows it.
@@ -49,7 +51,8 @@ func NextRecord(b []byte) (r Record, rest []byte, err error) {
 	outer := cursor{rest: b}
 	in := cursor{rest: outer.take(outer.int32() - 4)}
 	magic := in.int32()
-	in.take(12) // CRC, queue and the user's flag
+	in.take(4) // CRC
+	r.queue, r.Flag = in.take(4), in.int32()
 	r.QueueOffset, r.LogOffset = in.int64(), in.int64()
 	r.SysFlag = in.int32()
 	r.Born = in.int64()
@@ -82,6 +85,9 @@ func (r *Record) BrokerID() string {
 	return fmt.Sprintf("%X%016X", r.storeHost, r.LogOffset)
 }
 
+// QueueKey is the same for the records of one queue number on one broker, and is no text.
+func (r *Record) QueueKey() string { return string(r.queue) + string(r.storeHost) }
+
 // Compression returns the system flags that say how Body is compressed.
 func (r *Record) Compression() int {
 	return r.SysFlag & (primitive.FlagCompressed | algorithmBits)
@@ -111,6 +117,28 @@ func (r *Record) Inflate() ([]byte, error) {
 		return readInflated(z)
 	}
 }
+
+// Deflate compresses a body as the flags from [Record.Compression] say.
+func Deflate(body []byte, compression int) []byte {
+	var packed bytes.Buffer
+	var w io.WriteCloser
+	switch compression & algorithmBits {
+	case algorithmLZ4:
+		w = lz4.NewWriter(&packed)
+	case algorithmZstd:
+		return zstdEncoder().EncodeAll(body, nil)
+	default:
+		w = zlib.NewWriter(&packed)
+	}
+	_, _ = w.Write(body) // a Buffer takes everything
+	_ = w.Close()
+	return packed.Bytes()
+}
+
+var zstdEncoder = sync.OnceValue(func() *zstd.Encoder {
+	encoder, _ := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1)) // only an option can be wrong
+	return encoder
+})
 
 func readInflated(r io.Reader) ([]byte, error) {
 	body, err := io.ReadAll(io.LimitReader(r, MaxInflated+1))

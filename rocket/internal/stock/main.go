@@ -26,6 +26,10 @@ import (
 type message struct {
 	ID         string
 	Queue      int
+	Flag       int32
+	Compressed bool
+	// Ask makes it a request, whose reply is printed.
+	Ask        bool
 	Properties map[string]string
 	Body       []byte
 }
@@ -66,9 +70,25 @@ func send(servers primitive.NsResolver, namespace, topic string) error {
 		for name, value := range m.Properties {
 			out.WithProperty(name, value)
 		}
+		if out.Flag = m.Flag; m.Ask {
+			err = ask(p.Request, out)
+			continue
+		}
 		var result *primitive.SendResult
 		if result, err = p.SendSync(context.Background(), out); err == nil && result.Status != primitive.SendOK {
 			err = fmt.Errorf("not stored: %v", result)
+		}
+	}
+	return err
+}
+
+// ask tries again until the first heartbeat, before which a broker knows no way back.
+func ask(request func(context.Context, time.Duration, *primitive.Message) (*primitive.Message, error), out *primitive.Message) (err error) {
+	for range 30 {
+		var reply *primitive.Message
+		if reply, err = request(context.Background(), 2*time.Second, out); err == nil {
+			_, err = os.Stdout.Write(reply.Body)
+			break
 		}
 	}
 	return err
@@ -86,7 +106,7 @@ func receive(servers primitive.NsResolver, namespace, topic, group string) error
 		printing.Lock()
 		defer printing.Unlock()
 		for _, m := range batch {
-			if err := out.Encode(message{m.MsgId, m.Queue.QueueId, m.GetProperties(), m.Body}); err != nil {
+			if err := out.Encode(message{m.MsgId, m.Queue.QueueId, m.Flag, m.SysFlag&primitive.FlagCompressed != 0, false, m.GetProperties(), m.Body}); err != nil {
 				return consumer.ConsumeRetryLater, err
 			}
 		}
