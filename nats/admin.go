@@ -71,7 +71,7 @@ func (c *conn) DeleteGroup(ctx context.Context, address driver.Address) error {
 			err = a.deleteOwn(ctx, g)
 		}
 		if err == nil && g.plain != nil {
-			err = g.plain.DeleteConsumer(ctx, g.name)
+			err = g.plain.DeleteConsumer(ctx, g.consumers[0].Name)
 		}
 		return err
 	})
@@ -179,12 +179,16 @@ func (c *conn) Plan(ctx context.Context, usage driver.Usage) ([]driver.Resource,
 			}
 			for _, stream := range streams {
 				grant(apiPrefix+"CONSUMER.INFO."+stream+".*", apiPrefix+"CONSUMER.MSG.NEXT."+stream+".*", "$JS.ACK."+stream+".>", "$JS.ACK.*.*."+stream+".>")
+				name := name
+				if stream != t.stream {
+					name += t.plainSuffix()
+				}
 				switch intake.Mode {
 				case driver.Private:
 					grant(apiPrefix+"CONSUMER.CREATE."+stream+".>", apiPrefix+"CONSUMER.DELETE."+stream+".*")
 					continue
 				case driver.Ordered:
-					grant(apiPrefix + "CONSUMER.RESET." + stream + "." + name)
+					grant(apiPrefix + "CONSUMER.RESET." + stream + ".*")
 				}
 				add("consumer", name, "of stream "+stream)
 			}

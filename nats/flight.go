@@ -196,14 +196,14 @@ func (f *flight) take(c *conn, reply *natsgo.Msg) {
 	if err != nil || i < 0 || i >= len(f.slots) || f.slots[i].sentTo == "" {
 		return
 	}
-	if isConfirm, err := readConfirm(reply); isConfirm {
+	if isConfirm, err := readConfirm(reply, f.slots[i].confirm); isConfirm {
 		f.finish(c, i, err)
 	}
 }
 
 // readConfirm reports false for the reply of a plain subscriber to the same subject.
-func readConfirm(reply *natsgo.Msg) (isConfirm bool, result error) {
-	if bytes.HasPrefix(reply.Data, []byte(`{"stream":`)) {
+func readConfirm(reply *natsgo.Msg, success []byte) (isConfirm bool, result error) {
+	if bytes.HasPrefix(reply.Data, success) {
 		return true, nil
 	}
 	if len(reply.Data) == 0 && reply.Header.Get("Status") == "503" {

@@ -28,6 +28,7 @@ type group struct {
 	*topic
 	name      string // of each consumer
 	consumers []consumer
+	first     bool // this client has just fixed the mode
 }
 
 type consumer struct {
@@ -133,25 +134,33 @@ func stillComing(err error) error {
 	return err
 }
 
+// findPlain returns the consumer that mq made for the group, or else a plain client's of its name.
+func (g *group) findPlain(ctx context.Context) (consumer, error) {
+	found, err := findConsumer(ctx, g.plain, g.name+g.plainSuffix())
+	if isMissing(err) && g.plainSuffix() != "" {
+		if found, err = findConsumer(ctx, g.plain, g.name); err == nil && g.groupOf(found.ConsumerInfo) == "" {
+			err = jetstream.ErrConsumerNotFound
+		}
+	}
+	return found, err
+}
+
 func (a api) declarePlain(ctx context.Context, g *group) error {
-	found, err := findConsumer(ctx, g.plain, g.name)
+	found, err := g.findPlain(ctx)
 	if isMissing(err) {
-		var others []string
-		if others, err = g.plainGroups(ctx); err != nil {
+		var others []*jetstream.ConsumerInfo
+		if others, err = g.plainConsumers(ctx); err != nil {
 			return err
 		}
-		cfg := a.consumerConfig(g.plain, len(others) == 0, g.plainFilter)
-		cfg.Durable = g.name
+		cfg := a.consumerConfig(g.plain, !slices.ContainsFunc(others, g.isReadBy), g.plainFilter)
+		cfg.Durable = g.name + g.plainSuffix()
 		found, err = createConsumer(ctx, g.plain, cfg)
 	}
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
-	case found.Config.AckPolicy != jetstream.AckExplicitPolicy || found.Config.HeadersOnly || len(found.Config.PriorityGroups) > 0:
-		return fmt.Errorf("%w: consumer %s of stream %s must have explicit acks, bodies and no priority groups", driver.ErrUnsupported, g.name, found.Stream)
-	case found.Config.Metadata[metaLayout] != "" && found.Config.FilterSubject != g.plainFilter:
-		return fmt.Errorf("%w: stream %s already has a group %s, for %q; a name serves one topic of a stream",
-			driver.ErrUnsupported, found.Stream, g.name, found.Config.FilterSubject)
+	}
+	if cfg := found.Config; cfg.AckPolicy != jetstream.AckExplicitPolicy || cfg.HeadersOnly || len(cfg.PriorityGroups) > 0 {
+		return fmt.Errorf("%w: consumer %s of stream %s must have explicit acks, bodies and no priority groups", driver.ErrUnsupported, found.Name, found.Stream)
 	}
 	g.consumers = append(g.consumers, found)
 	return nil
@@ -163,20 +172,19 @@ func (a api) findGroup(ctx context.Context, address driver.Address) (g *group, e
 	if g.topic, err = a.existingTopic(ctx, address.Topic); err != nil {
 		return nil, err
 	}
-	for _, stream := range []jetstream.Stream{g.plain, g.own} {
-		if stream == nil {
-			continue
-		}
-		switch found, err := findConsumer(ctx, stream, g.name); {
-		case err == nil && stream == g.plain && !g.isReadBy(found.ConsumerInfo):
-			return nil, fmt.Errorf("%w: consumer %s reads other subjects", driver.ErrNotFound, g.name)
-		case err == nil:
-			g.consumers = append(g.consumers, found)
-		case !isMissing(err) || len(g.consumers) == 0:
-			return nil, err
+	if g.plain != nil {
+		found, err := g.findPlain(ctx)
+		if g.consumers = append(g.consumers, found); err != nil || g.own == nil {
+			return g, err
 		}
 	}
-	return g, nil
+	found, err := findConsumer(ctx, g.own, g.name)
+	if err == nil {
+		g.consumers = append(g.consumers, found)
+	} else if g.plain != nil {
+		err = ifFound(err)
+	}
+	return g, err
 }
 
 // membersConfig is for a consumer that never has a message. Creating it fixes the group's
@@ -192,13 +200,11 @@ func (g *group) membersConfig(mode driver.Mode, lease time.Duration) jetstream.C
 func (a api) fixMode(ctx context.Context, g *group, intake driver.Intake) (consumer, error) {
 	cfg := g.membersConfig(intake.Mode, a.lease)
 	members, err := findConsumer(ctx, g.own, cfg.Durable)
-	switch first := isMissing(err); {
-	case first && intake.Guest:
+	if isMissing(err) && intake.Guest {
 		return consumer{}, nil
-	case first:
-		if members, err = createConsumer(ctx, g.own, cfg); err == nil {
-			err = g.setLease(ctx, members.Config.AckWait)
-		}
+	} else if isMissing(err) {
+		members, err = createConsumer(ctx, g.own, cfg)
+		g.first = true
 	}
 	if err == nil && members.Config.Metadata[metaMode] != modeNames[intake.Mode] {
 		err = fmt.Errorf("%w: the first subscription of group %s made it %s, and this one differs", driver.ErrInvalid, intake.Group, members.Config.Metadata[metaMode])
@@ -207,16 +213,23 @@ func (a api) fixMode(ctx context.Context, g *group, intake driver.Intake) (consu
 }
 
 // setLease gives the first member's lease to consumers that a publisher or a tool made.
-func (g *group) setLease(ctx context.Context, lease time.Duration) error {
-	for _, c := range g.consumers {
-		if c.Config.AckWait != lease && c.Config.Metadata[metaLayout] != "" {
-			c.Config.AckWait = lease
-			if _, err := c.stream.UpdateConsumer(ctx, c.Config); err != nil {
-				return err
-			}
+// Where that fails, they keep theirs, and members renew by the shorter.
+func (c *conn) setLease(ctx context.Context, g *group, lease time.Duration) {
+	for _, each := range g.consumers {
+		cfg := each.Config
+		if cfg.AckWait == lease || cfg.Metadata[metaLayout] == "" {
+			continue
+		}
+		cfg.AckWait = lease
+		if err := c.do(ctx, "set a group's lease", func(ctx context.Context, a api) error {
+			_, err := a.js.UpdateConsumer(ctx, each.Stream, cfg)
+			return err
+		}); err != nil {
+			c.cfg.Logger.Warn("mq: the group keeps its earlier message timeout", "topic", g.topic.name, "timeout", each.Config.AckWait, "error", err)
+		} else {
+			each.Config = cfg
 		}
 	}
-	return nil
 }
 
 // countMembers counts those whose connection is up. Guests are not among them.

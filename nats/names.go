@@ -43,10 +43,11 @@ func isLiteral(subject string) bool { return isSubject(subject) && !strings.Cont
 
 func isConsumerName(name string) bool { return isSubject(name) && escape(name) == name }
 
-// subjectOf returns a topic's own subject. One like "a..b" has to be escaped.
+// subjectOf returns a topic's own subject. One like "a..b" has to be escaped. So are
+// mq's own, or a stream of "orders.>" would take in the dead letters of "orders.new".
 func (c *conn) subjectOf(topic string) string {
 	subject := c.topics.Native(topic)
-	if !isSubject(subject) {
+	if !isSubject(subject) || c.cfg.TraitsOf(topic).Internal {
 		return escape(subject)
 	}
 	return subject

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -25,6 +26,7 @@ type destination struct {
 type route struct {
 	destination
 	subject   string
+	confirm   []byte // how the stream's confirm begins
 	schedules string // for a scheduled one, the start of the subject that it waits under
 }
 
@@ -112,15 +114,16 @@ func (a api) makeRoute(ctx context.Context, to destination) (*route, error) {
 		return nil, err
 	}
 
-	r, reader := &route{destination: to, subject: t.all}, everyGroup
+	r, stream, reader := &route{destination: to, subject: t.all}, t.stream, everyGroup
 	if to.Group != "" && !traits.OneGroup {
 		reader = a.consumerOf(to.Group)
 		r.subject = t.groupSubject(reader)
 	} else if subject, err := t.publishSubject(); err != nil {
 		return nil, err
-	} else if !to.scheduled {
-		r.subject = subject
+	} else if t.plain != nil && !to.scheduled {
+		r.subject, stream = subject, t.plain.CachedInfo().Config.Name
 	}
+	r.confirm = fmt.Appendf(nil, `{"stream":%q,`, stream)
 	if to.scheduled {
 		r.schedules = t.schedules(reader)
 	}

@@ -58,6 +58,9 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	if err != nil {
 		return nil, err
 	}
+	if r.group.first {
+		c.setLease(ctx, r.group, r.members.Config.AckWait)
+	}
 	r.tasks, r.lease = driverkit.NewTasks(r.socket.life), time.Hour
 	for _, each := range append([]consumer{r.members}, r.group.consumers...) {
 		if each.ConsumerInfo != nil {

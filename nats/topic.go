@@ -157,19 +157,51 @@ func (t *topic) publishSubject() (string, error) {
 	return subject, nil
 }
 
-// plainGroups lists the durable consumers of the plain stream that read the topic.
-func (t *topic) plainGroups(ctx context.Context) (names []string, err error) {
+// plainConsumers lists the durable consumers of the plain stream.
+func (t *topic) plainConsumers(ctx context.Context) (all []*jetstream.ConsumerInfo, err error) {
 	list := t.plain.ListConsumers(ctx)
 	for info := range list.Info() {
-		if t.isReadBy(info) && info.Config.Durable != "" {
-			names = append(names, info.Name)
+		if info.Config.Durable != "" {
+			all = append(all, info)
 		}
 	}
-	return names, list.Err()
+	return all, list.Err()
 }
 
-func (t *topic) isReadBy(plain *jetstream.ConsumerInfo) bool {
-	filters := filtersOf(&plain.Config)
+// plainSuffix ends the names of the consumers that mq makes on the plain stream, whose
+// other subjects may have groups of the same names.
+func (t *topic) plainSuffix() string {
+	if t.plainFilter == "" {
+		return ""
+	}
+	return driver.Marker + "_" + escape(t.plainFilter)
+}
+
+// groupOf returns the group of this topic that a consumer of the plain stream is, or "".
+// One that also reads other subjects is none.
+func (t *topic) groupOf(c *jetstream.ConsumerInfo) string {
+	name, filters := strings.TrimSuffix(c.Name, t.plainSuffix()), filtersOf(&c.Config)
+	if len(filters) == 0 {
+		filters = t.plain.CachedInfo().Config.Subjects
+	}
+	if strings.Contains(name, driver.Marker) || t.plainFilter != "" && !slices.Equal(filters, []string{t.plainFilter}) {
+		return ""
+	}
+	return name
+}
+
+func (t *topic) plainGroups(ctx context.Context) (names []string, err error) {
+	all, err := t.plainConsumers(ctx)
+	for _, c := range all {
+		if name := t.groupOf(c); name != "" {
+			names = append(names, name)
+		}
+	}
+	return names, err
+}
+
+func (t *topic) isReadBy(c *jetstream.ConsumerInfo) bool {
+	filters := filtersOf(&c.Config)
 	return t.plainFilter == "" || len(filters) == 0 || slices.ContainsFunc(filters, func(f string) bool { return overlap(f, t.plainFilter) })
 }
 

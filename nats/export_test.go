@@ -1,0 +1,5 @@
+package nats
+
+import "time"
+
+func init() { trimEvery = 200 * time.Millisecond }
