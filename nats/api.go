@@ -16,7 +16,12 @@ import (
 	"github.com/mq/mq/driver/driverkit"
 )
 
-const apiPrefix = jetstream.DefaultAPIPrefix
+const (
+	apiPrefix = jetstream.DefaultAPIPrefix
+
+	// longestElection is how long a cluster may take to replace a leader that has died.
+	longestElection = 9 * time.Second
+)
 
 // The server's error codes that the client has no name for.
 const (
@@ -99,6 +104,19 @@ func call[T any](ctx context.Context, c *conn, doing string, work func(context.C
 func (c *conn) do(ctx context.Context, doing string, work func(context.Context, api) error) error {
 	_, err := call(ctx, c, doing, func(ctx context.Context, a api) (struct{}, error) { return struct{}{}, work(ctx, a) })
 	return err
+}
+
+// lookUp repeats a question that changes nothing, since a server drops those that come
+// during an election. The last try waits as long as any request.
+func lookUp[T any](ctx context.Context, ask func(context.Context, string) (T, error), name string) (T, error) {
+	for range longestElection / time.Second {
+		soon, cancel := context.WithTimeout(ctx, time.Second)
+		found, err := ask(soon, name)
+		if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+			return found, err
+		}
+	}
+	return ask(ctx, name)
 }
 
 // request is for what package jetstream cannot ask.

@@ -41,7 +41,7 @@ func (c consumer) nextSubject() string {
 }
 
 func findConsumer(ctx context.Context, stream jetstream.Stream, name string) (consumer, error) {
-	found, err := stream.Consumer(ctx, name)
+	found, err := lookUp(ctx, stream.Consumer, name)
 	if err != nil {
 		return consumer{}, err
 	}

@@ -203,8 +203,9 @@ func TestWhatWasHeldComesBackAtOnceAfterAReconnect(t *testing.T) {
 	network := faultnet.New(dial)
 	var deliveries atomic.Int64
 	subscribe(t, open(t, r.url, mq.WithDialer(network.Dial), mq.WithMessageTimeout(time.Hour)), r.name, "billing", func(d *mq.Delivery) error {
-		d.DisableAutoResponse()
-		deliveries.Add(1)
+		if deliveries.Add(1) == 1 {
+			d.DisableAutoResponse()
+		}
 		return nil
 	})
 	publish(t, r.mq, r.name, mq.Message{})

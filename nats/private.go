@@ -41,7 +41,7 @@ func (r *receiver) keepPrivate(ctx context.Context) {
 // all of them have finished, but nothing up to the sequence after: that was published
 // while none was there, and waits for a group.
 func (a api) trim(ctx context.Context, l layout, after uint64) (through uint64, err error) {
-	stream, err := a.js.Stream(ctx, l.stream)
+	stream, err := lookUp(ctx, a.js.Stream, l.stream)
 	if err != nil {
 		return 0, err
 	}

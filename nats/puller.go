@@ -12,6 +12,7 @@ import (
 	"time"
 
 	natsgo "github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/driver/driverkit"
@@ -256,18 +257,18 @@ func (p *puller) recover(ctx context.Context) {
 	p.paused = true
 	p.cancelLocked()
 	p.mu.Unlock()
-	for failures := 0; ctx.Err() == nil; failures++ {
-		// A server drops the questions that come during an election.
-		soon, cancel := context.WithTimeout(ctx, min(time.Second<<min(failures/4, 8), p.conn.cfg.WriteTimeout))
-		err := p.conn.do(soon, "look up group "+p.group.name, p.resume)
-		cancel()
+	for ctx.Err() == nil {
+		err := p.conn.do(ctx, "look up group "+p.group.name, p.resume)
 		if errors.Is(err, driver.ErrNotFound) || errors.Is(err, driver.ErrDenied) {
 			p.tell(func(inbox driver.Inbox) { inbox.Fail(err) })
 			p.tasks.Stop()
 		} else if ctx.Err() == nil {
 			p.tell(func(inbox driver.Inbox) { inbox.Degraded(err) })
 		}
-		if (err != nil || p.order == nil) && driverkit.Sleep(ctx, pullPause) != nil || err == nil {
+		if err != nil || p.order == nil { // an ordered source also begins here
+			_ = driverkit.Sleep(ctx, pullPause)
+		}
+		if err == nil {
 			break
 		}
 	}
@@ -278,7 +279,10 @@ func (p *puller) recover(ctx context.Context) {
 }
 
 func (p *puller) resume(ctx context.Context, a api) error {
-	found, err := a.js.Consumer(ctx, p.consumer.Stream, p.consumer.Name)
+	find := func(ctx context.Context, name string) (jetstream.Consumer, error) {
+		return a.js.Consumer(ctx, p.consumer.Stream, name)
+	}
+	found, err := lookUp(ctx, find, p.consumer.Name)
 	if err != nil || p.order == nil {
 		return err
 	}

@@ -33,7 +33,7 @@ type topic struct {
 func (a api) findTopic(ctx context.Context, name string) (*topic, error) {
 	subject := a.subjectOf(name)
 	t := &topic{name: name, layout: layout{stream: escape(subject), all: subject}}
-	found, err := a.js.Stream(ctx, t.stream)
+	found, err := lookUp(ctx, a.js.Stream, t.stream)
 	switch {
 	case err == nil && isOurs(found):
 		t.own = found
@@ -41,7 +41,7 @@ func (a api) findTopic(ctx context.Context, name string) (*topic, error) {
 	case isMissing(err) && !a.cfg.TraitsOf(name).Internal:
 		var holder string
 		if holder, err = a.js.StreamNameBySubject(ctx, subject); err == nil {
-			found, err = a.js.Stream(ctx, holder)
+			found, err = lookUp(ctx, a.js.Stream, holder)
 		}
 		if err == nil && holder == t.stream && isOurs(found) { // it has just been made
 			t.own = found
@@ -58,7 +58,7 @@ func (a api) findTopic(ctx context.Context, name string) (*topic, error) {
 	}
 	t.stream += sideSuffix
 	t.all = t.internal("all")
-	t.own, err = a.js.Stream(ctx, t.stream)
+	t.own, err = lookUp(ctx, a.js.Stream, t.stream)
 	return t, ifFound(err)
 }
 
@@ -108,7 +108,7 @@ func (a api) ensureOwn(ctx context.Context, t *topic) (err error) {
 		}
 	}
 	if errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
-		if t.own, err = a.js.Stream(ctx, t.stream); err == nil && !isOurs(t.own) {
+		if t.own, err = lookUp(ctx, a.js.Stream, t.stream); err == nil && !isOurs(t.own) {
 			err = fmt.Errorf("%w: another client has just made stream %s", driver.ErrUnavailable, t.stream)
 		}
 	}

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"log"
 	"time"
+
+	"github.com/mq/mq/internal/testbroker"
 )
 
 const (
@@ -15,6 +17,10 @@ const (
 	memoryLimit = 64 << 20
 	memorySlack = 16 << 20 // for a fault in the second half that is worse than any in the first
 )
+
+// electionTime is how long a cluster may wait before it replaces a leader that was killed,
+// even one that is back at once. NATS's is maxElectionTimeoutDefault, which has no setting.
+var electionTime = map[testbroker.Name]time.Duration{testbroker.NATS: 9 * time.Second}
 
 // duplicateLimit is how many messages may repeat, whatever excuses them: 5,062 for
 // a million messages and 100 faults, and in proportion to whichever a run has more of.
@@ -59,7 +65,7 @@ func (r *run) judge(took time.Duration, peak int64) error {
 		}
 	}
 	failIf(t.duplicated > limit, "%d messages were duplicated, and at most %d may be", t.duplicated, limit)
-	failIf(r.slowestStart > recoveryLimit, "traffic took %v to follow the broker's return", r.slowestStart)
+	failIf(r.slowestStart > recoveryLimit+electionTime[r.name], "traffic took %v to follow the broker's return", r.slowestStart)
 	failIf(r.slowestShare > shareLimit, "a consumer took %v to get its share after the broker's return", r.slowestShare)
 	failIf(peak > min(memoryLimit, r.halfwayPeak+memorySlack), "a worker grew from %d to %d MiB", r.halfwayPeak>>20, peak>>20)
 	// A run proves nothing of what it did not do.
