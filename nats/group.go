@@ -253,6 +253,7 @@ func (a api) makePrivate(ctx context.Context, address driver.Address) (g *group,
 	add := func(stream jetstream.Stream, filters ...string) error {
 		cfg := a.consumerConfig(stream, false, filters...)
 		cfg.Name, cfg.MemoryStorage, cfg.InactiveThreshold = g.name, true, privateLifetime
+		cfg.Replicas = stream.CachedInfo().Config.Replicas
 		made, err := createConsumer(ctx, stream, cfg)
 		g.consumers = append(g.consumers, made)
 		return stillComing(err)

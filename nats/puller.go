@@ -24,10 +24,12 @@ const (
 	// maxPullBytes keeps large messages from piling up in the server, which would cut us off.
 	maxPullBytes = 8 << 20
 
+	// A lone server loses no request while the connection lasts, but a cluster does.
+	lonePull, clusterPull = time.Minute, 4 * time.Second
 	// A request is cancelled by leaving its inbox. In a cluster that drops the messages
 	// between servers, until their lease ends. So while messages flow there, requests
 	// are brief, and are left to expire.
-	longPull, briefPull = 4 * time.Second, 250 * time.Millisecond
+	briefPull = 250 * time.Millisecond
 	// pullGrace is how long after its expiry a request counts as lost.
 	pullGrace = 2 * time.Second
 	// pullPause follows a request that the server has refused.
@@ -56,7 +58,6 @@ type puller struct {
 	paused     bool
 	lastBusy   time.Time
 	lastAnswer string
-	lastHeard  time.Time // when the server last sent anything
 }
 
 // pull is one request, with an inbox of its own.
@@ -82,7 +83,7 @@ func (p *puller) run() {
 			p.tell(func(inbox driver.Inbox) { inbox.Fail(errDenied(subject)) })
 		}
 	})()
-	tick := time.NewTicker(time.Second)
+	tick := time.NewTicker(p.longPull / 4)
 	defer tick.Stop()
 	var batch []driver.Delivery
 	for healthy := p.order == nil; ctx.Err() == nil; {
@@ -120,8 +121,8 @@ func (p *puller) accept(m *natsgo.Msg, batch []driver.Delivery) (_ []driver.Deli
 		}
 		m = <-p.arrivals
 	}
-	if p.lastHeard = time.Now(); len(batch) > 0 {
-		p.lastBusy = p.lastHeard
+	if len(batch) > 0 {
+		p.lastBusy = time.Now()
 	}
 	p.paused = p.paused || !healthy
 	p.requestLocked()
@@ -195,8 +196,8 @@ func (p *puller) requestLocked() {
 	} else {
 		return // the socket has broken
 	}
-	now, wait := time.Now(), longPull
-	if p.clustered && now.Sub(p.lastBusy) < longPull {
+	now, wait := time.Now(), p.longPull
+	if wait == clusterPull && now.Sub(p.lastBusy) < wait {
 		wait = briefPull
 	}
 	// A plain client's consumer may have limits.

@@ -14,20 +14,18 @@ import (
 	"github.com/mq/mq/driver/driverkit"
 )
 
-// presenceBeat is how often the server confirms that it counts a member.
-const presenceBeat = 5 * time.Second
-
 // receiver is a member of a group, or a private receiver. It ends with its socket.
 type receiver struct {
-	conn      *conn
-	socket    *socket
-	group     *group
-	intake    driver.Intake
-	members   consumer // nil inside for a private receiver, and for a guest of an open group
-	lease     time.Duration
-	clustered bool
-	tasks     *driverkit.Tasks
-	lock      *lock // nil unless the group is ordered
+	conn     *conn
+	socket   *socket
+	group    *group
+	intake   driver.Intake
+	members  consumer // nil inside for a private receiver, and for a guest of an open group
+	lease    time.Duration
+	longPull time.Duration // how long a request waits while nothing comes
+	started  chan struct{}
+	tasks    *driverkit.Tasks
+	lock     *lock // nil unless the group is ordered
 
 	inboxMu sync.Mutex
 	inbox   driver.Inbox // nil after Close
@@ -46,8 +44,8 @@ type abandoned struct {
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
 	r, err := call(ctx, c, "join a group of "+intake.Topic, func(ctx context.Context, a api) (r *receiver, err error) {
-		a.releaseAbandoned()
-		r = &receiver{conn: c, socket: a.socket, intake: intake, inbox: inbox, window: intake.Window}
+		c.releaseAbandoned(a.socket)
+		r = &receiver{conn: c, socket: a.socket, intake: intake, inbox: inbox, window: intake.Window, started: make(chan struct{})}
 		if intake.Mode == driver.Private {
 			r.group, err = a.makePrivate(ctx, intake.Address)
 		} else if r.group, err = a.declare(ctx, intake.Address); err == nil {
@@ -61,18 +59,20 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	if r.group.first {
 		c.setLease(ctx, r.group, r.members.Config.AckWait)
 	}
-	r.tasks, r.lease = driverkit.NewTasks(r.socket.life), time.Hour
+	r.tasks, r.lease, r.longPull = driverkit.NewTasks(r.socket.life), time.Hour, lonePull
 	for _, each := range append([]consumer{r.members}, r.group.consumers...) {
-		if each.ConsumerInfo != nil {
-			r.lease, r.clustered = min(r.lease, each.Config.AckWait), r.clustered || each.Cluster != nil && each.Cluster.Name != ""
+		if each.ConsumerInfo == nil {
+			continue
+		}
+		if r.lease = min(r.lease, each.Config.AckWait); each.Cluster != nil && each.Cluster.Name != "" {
+			r.longPull = clusterPull
 		}
 	}
-	started := make(chan struct{})
-	if !c.tasks.Go(func() { r.run(started) }) {
+	if !c.tasks.Go(r.run) {
 		return nil, driver.ErrClosed
 	}
 	select {
-	case <-started:
+	case <-r.started:
 		return r, nil
 	case <-ctx.Done():
 		c.tasks.Go(func() { _ = r.Close(c.tasks.Context()) })
@@ -81,22 +81,22 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 	}
 }
 
-func (a api) releaseAbandoned() {
-	a.mu.Lock()
-	all := a.abandoned
-	a.abandoned = nil
-	a.mu.Unlock()
+func (c *conn) releaseAbandoned(s *socket) {
+	c.mu.Lock()
+	all := c.abandoned
+	c.abandoned = nil
+	c.mu.Unlock()
 	for _, each := range all {
 		for _, subject := range each.subjects {
 			if time.Now().Before(each.until) {
-				_ = a.socket.Publish(subject, nakPayload)
+				_ = s.Publish(subject, nakPayload)
 			}
 		}
 	}
 }
 
 // run holds the receiver's goroutines until it closes or its socket breaks.
-func (r *receiver) run(started chan<- struct{}) {
+func (r *receiver) run() {
 	ctx := r.tasks.Context()
 	switch {
 	case r.intake.Mode == driver.Private:
@@ -113,7 +113,7 @@ func (r *receiver) run(started chan<- struct{}) {
 	} else {
 		r.startSources(0, make([]*order, len(r.group.consumers)))
 	}
-	close(started)
+	close(r.started)
 	<-ctx.Done()
 	if r.tasks.Close(); r.socket.Broken() {
 		r.tell(func(inbox driver.Inbox) { inbox.Fail(context.Cause(r.socket.life)) })
@@ -151,13 +151,13 @@ func (r *receiver) stayCounted(ctx context.Context, announced func()) {
 			return
 		}
 		_ = r.socket.PublishRequest(r.members.nextSubject(), inbox.Subject,
-			fmt.Appendf(nil, `{"batch":1,"expires":%d,"idle_heartbeat":%d}`, 24*time.Hour, presenceBeat))
+			fmt.Appendf(nil, `{"batch":1,"expires":%d,"idle_heartbeat":%d}`, 24*time.Hour, r.longPull))
 		announced()
 		for counted := true; counted; {
 			select {
 			case notice := <-notices:
 				counted = notice.Header.Get("Status") == "100"
-			case <-time.After(presenceBeat + pullGrace):
+			case <-time.After(r.longPull + pullGrace):
 				counted = false
 			case <-ctx.Done():
 				counted = false
@@ -256,6 +256,7 @@ func (r *receiver) Close(ctx context.Context) error {
 }
 
 func (r *receiver) leave(ctx context.Context) error {
+	<-r.started
 	r.tasks.Close()
 	sources := r.currentSources()
 	if r.intake.Mode == driver.Private {
@@ -268,17 +269,17 @@ func (r *receiver) leave(ctx context.Context) error {
 	if r.lock != nil {
 		return errors.Join(err, r.lock.release(ctx))
 	}
-	// Leases are renewed each quarter, so half of each was left when the server was last heard.
 	for _, p := range sources {
-		if subjects := p.unanswered(); len(subjects) > 0 && !r.socket.Broken() {
-			for _, subject := range subjects {
-				_ = r.socket.Publish(subject, nakPayload)
-			}
-		} else if len(subjects) > 0 {
+		if subjects := p.unanswered(); len(subjects) > 0 {
+			// Leases are renewed each quarter, so three were left when the server was last heard.
+			until := r.socket.stream.lastRead().Add(r.lease * 3 / 4)
 			r.conn.mu.Lock()
-			r.conn.abandoned = append(r.conn.abandoned, abandoned{subjects, p.lastHeard.Add(r.lease / 2)})
+			r.conn.abandoned = append(r.conn.abandoned, abandoned{subjects, until})
 			r.conn.mu.Unlock()
 		}
+	}
+	if !r.socket.Broken() {
+		r.conn.releaseAbandoned(r.socket)
 	}
 	return err
 }

@@ -11,6 +11,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	natsgo "github.com/nats-io/nats.go"
@@ -23,10 +24,11 @@ import (
 // then buffer publishes and hide which of them are in doubt.
 type socket struct {
 	*natsgo.Conn
-	raw   net.Conn
-	life  context.Context // ends, with the cause, when the socket breaks
-	end   context.CancelCauseFunc
-	ended chan struct{} // closed when the client's last callback runs
+	raw    net.Conn
+	stream *dialled
+	life   context.Context // ends, with the cause, when the socket breaks
+	end    context.CancelCauseFunc
+	ended  chan struct{} // closed when the client's last callback runs
 
 	denials sync.Map // of *func(subject string), each told of every publish that the server forbids
 
@@ -100,7 +102,7 @@ func (c *conn) dialHost(ctx context.Context, host string) (*socket, error) {
 		return nil, err
 	}
 
-	s := &socket{raw: raw, ended: make(chan struct{})}
+	s := &socket{raw: raw, stream: ready, ended: make(chan struct{})}
 	s.life, s.end = context.WithCancelCause(context.Background())
 	options = append(options,
 		natsgo.Name("mq"), natsgo.SetCustomDialer(ready), natsgo.SkipHostLookup(), natsgo.NoReconnect(), natsgo.SkipSubjectValidation(),
@@ -153,7 +155,7 @@ func (c *conn) login(ctx context.Context) ([]natsgo.Option, error) {
 func (c *conn) secure(ctx context.Context, raw net.Conn, host string) (*dialled, error) {
 	if c.tlsFirst {
 		secured, err := c.cfg.Handshake(ctx, raw, host)
-		return &dialled{secured, secured}, err
+		return &dialled{Conn: secured, in: secured}, err
 	}
 	greeting, err := bufio.NewReaderSize(raw, 64<<10).ReadSlice('\n')
 	if err != nil {
@@ -175,18 +177,27 @@ func (c *conn) secure(ctx context.Context, raw net.Conn, host string) (*dialled,
 			return nil, err
 		}
 	}
-	return &dialled{raw, io.MultiReader(bytes.NewReader(greeting), raw)}, nil
+	return &dialled{Conn: raw, in: io.MultiReader(bytes.NewReader(greeting), raw)}, nil
 }
 
 // dialled is a connection that is ready, and the client's dialer that returns it.
 type dialled struct {
 	net.Conn
-	in io.Reader
+	in     io.Reader
+	readAt atomic.Int64
 }
 
 func (d *dialled) Dial(string, string) (net.Conn, error) { return d, nil }
 func (d *dialled) SkipTLSHandshake() bool                { return true }
-func (d *dialled) Read(p []byte) (int, error)            { return d.in.Read(p) }
+func (d *dialled) lastRead() time.Time                   { return time.Unix(0, d.readAt.Load()) }
+
+func (d *dialled) Read(p []byte) (int, error) {
+	n, err := d.in.Read(p)
+	if n > 0 {
+		d.readAt.Store(time.Now().UnixNano())
+	}
+	return n, err
+}
 
 // Write ends the connection when it fails. The client would go on after half a message.
 func (d *dialled) Write(p []byte) (int, error) {

@@ -124,7 +124,7 @@ func (c *natsGo) Subscribe(ctx context.Context, h Handler) error {
 		}
 		callback := answer
 		if c.Pooled {
-			work := make(chan jetstream.Msg, c.InFlight)
+			work := make(chan jetstream.Msg)
 			callback = func(m jetstream.Msg) { work <- m }
 			for range c.Handlers {
 				go func() {
