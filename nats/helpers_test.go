@@ -79,9 +79,9 @@ func wantError(t *testing.T, err, want error) {
 	}
 }
 
-func plainClient(t *testing.T, url string, opts ...natsgo.Option) jetstream.JetStream {
+func plainClient(t *testing.T, url string) jetstream.JetStream {
 	t.Helper()
-	nc, err := natsgo.Connect(url, opts...)
+	nc, err := natsgo.Connect(url)
 	must(t, err)
 	t.Cleanup(nc.Close)
 	js, err := jetstream.New(nc, jetstream.WithDefaultTimeout(patience))
