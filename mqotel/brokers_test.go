@@ -153,7 +153,7 @@ func checkBatch(t *testing.T, url, topic string) {
 	_, err := r.SubscribeBatch(t.Context(), topic, "workers", func(_ context.Context, batch *mq.Batch) error {
 		handled.Add(int64(len(batch.Deliveries)))
 		return nil
-	}, mq.WithConcurrency(1), mq.WithBatchWait(2*patience))
+	}, mq.WithConcurrency(1), mq.WithBatchWait(2*waitLimit))
 	r.ok(err)
 	_, err = r.PublishBatch(t.Context(), topic, make([]mq.Message, 600))
 	r.ok(err)
@@ -176,7 +176,7 @@ func checkReconnect(t *testing.T, url, topic string) {
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(waitLimit); !holds(); time.Sleep(20 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting for %s", what)
 		}

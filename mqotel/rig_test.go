@@ -20,7 +20,7 @@ import (
 	"github.com/mq/mq/mqotel"
 )
 
-const patience = 30 * time.Second
+const waitLimit = 30 * time.Second
 
 var quiet = slog.New(slog.DiscardHandler)
 
@@ -96,7 +96,7 @@ func (r *rig) expect(seen <-chan trace.SpanContext, want ...string) {
 		if got := r.lineage(span); got != strings.Join(want, " > ") {
 			r.t.Fatalf("got %q, want %q", got, want)
 		}
-	case <-time.After(patience):
+	case <-time.After(waitLimit):
 		r.t.Fatalf("no span for %q", want)
 	}
 }

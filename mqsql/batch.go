@@ -13,15 +13,15 @@ const (
 	maxBatchBytes = 8 << 20
 )
 
-// batch is the lanes that one round starts, by name. There is no cursor: it begins at
+// batch is what one round starts, by order key. There is no cursor: it begins at
 // the oldest row that can be seen, so one that commits late is simply in a later batch.
-type batch map[string]*lane
+type batch map[string]*keyBatch
 
-func (b batch) lane(name string) *lane {
-	if b[name] == nil {
-		b[name] = &lane{name: name}
+func (b batch) of(orderKey string) *keyBatch {
+	if b[orderKey] == nil {
+		b[orderKey] = &keyBatch{orderKey: orderKey}
 	}
-	return b[name]
+	return b[orderKey]
 }
 
 func (t *term) read(ctx context.Context) (batch, error) {
@@ -34,60 +34,60 @@ func (t *term) read(ctx context.Context) (batch, error) {
 		return nil, err
 	}
 	for _, c := range chosen {
-		l := b.lane(c.lane)
-		l.seqs = append(l.seqs, c.seq)
+		k := b.of(c.orderKey)
+		k.seqs = append(k.seqs, c.seq)
 	}
 	if err := t.applyHolds(ctx, b); err != nil {
 		return nil, err
 	}
 
 	var seqs []int64
-	for _, l := range b {
-		seqs = append(seqs, l.seqs...)
+	for _, k := range b {
+		seqs = append(seqs, k.seqs...)
 	}
 	loaded, err := t.load(ctx, seqs)
-	for _, l := range b {
-		for _, seq := range l.seqs {
+	for _, k := range b {
+		for _, seq := range k.seqs {
 			if r := loaded[seq]; r != nil {
-				l.rows = append(l.rows, r)
+				k.rows = append(k.rows, r)
 			}
 		}
 	}
 	return b, err
 }
 
-// learn takes in what the ended lanes show of the broker and of their topics.
-func (t *term) learn(ended []*lane) {
+// learn takes in what the ended keys show of the broker and of their topics.
+func (t *term) learn(ended []*keyBatch) {
 	now := time.Now()
-	for _, l := range ended {
-		if l.answered() {
+	for _, k := range ended {
+		if k.answered() {
 			t.lastAnswer = now
 		}
-		if l.confirmed > 0 {
-			delete(t.failing, l.rows[0].topic)
+		if k.confirmed > 0 {
+			delete(t.failing, k.rows[0].topic)
 		}
-		if l.confirmed > 0 && l.rows[0].msg.DeliverAt.IsZero() { // a delayed one has yet to meet the queues
-			delete(t.rejecting, l.rows[0].topic)
+		if k.confirmed > 0 && k.rows[0].msg.DeliverAt.IsZero() { // a delayed one has yet to meet the queues
+			delete(t.rejecting, k.rows[0].topic)
 		}
 	}
-	for _, l := range ended {
-		if l.failed() {
-			t.failing[l.rows[0].topic] = true
+	for _, k := range ended {
+		if k.failed() {
+			t.failing[k.rows[0].topic] = true
 		}
-		if l.rejected() {
-			t.rejecting[l.rows[0].topic] = now.Add(rejectedWait)
+		if k.rejected() {
+			t.rejecting[k.rows[0].topic] = now.Add(rejectedWait)
 		}
 	}
 }
 
-// metOutage reports whether the broker has answered nothing since l started.
-func (t *term) metOutage(l *lane) bool { return t.lastAnswer.Before(l.started) }
+// metOutage reports whether the broker has answered nothing since k started.
+func (t *term) metOutage(k *keyBatch) bool { return t.lastAnswer.Before(k.started) }
 
 // record deletes what was confirmed and holds what failed. It may be repeated.
-func (t *term) record(ctx context.Context, ended []*lane) error {
+func (t *term) record(ctx context.Context, ended []*keyBatch) error {
 	var confirmed []int64
-	for _, l := range ended {
-		for _, r := range l.rows[:l.confirmed] {
+	for _, k := range ended {
+		for _, r := range k.rows[:k.confirmed] {
 			confirmed = append(confirmed, r.seq)
 		}
 	}
@@ -102,15 +102,15 @@ func (t *term) record(ctx context.Context, ended []*lane) error {
 	})
 }
 
-// report writes one line for the lanes that failed, however many they are.
-func (t *term) report(ended []*lane) {
-	var example *lane
+// report writes one line for the keys that failed, however many they are.
+func (t *term) report(ended []*keyBatch) {
+	var example *keyBatch
 	failed, unreplicated, outage := 0, 0, true
-	for _, l := range ended {
-		if unreplicated += l.unreplicated; l.failed() {
-			failed, outage = failed+1, outage && t.metOutage(l)
-			if backoff.WorthLogging(l.hold.attempts + 1) {
-				example = l
+	for _, k := range ended {
+		if unreplicated += k.unreplicated; k.failed() {
+			failed, outage = failed+1, outage && t.metOutage(k)
+			if backoff.WorthLogging(k.hold.attempts + 1) {
+				example = k
 			}
 		}
 	}

@@ -11,14 +11,14 @@ import (
 )
 
 const (
-	// longLane is how many rows of one page make a lane worth looking past.
-	longLane = 50
+	// busyKeyRows is how many rows of one page make a key worth looking past.
+	busyKeyRows = 50
 
-	// A round reads up to maxPages, and stops once it has looked past maxPassed lanes and topics.
+	// A round reads up to maxPages, and stops once it has looked past maxPassed keys and topics.
 	maxPages  = 8
 	maxPassed = 64
 
-	// maxExtraRows is how much longer a page may be, to see past the rows of lanes in flight.
+	// maxExtraRows is how much longer a page may be, to see past the rows of keys in flight.
 	maxExtraRows = 8 * maxBatchRows
 
 	// workPerScan is how many times as long the relay works between two scans as the first took.
@@ -40,29 +40,29 @@ func (t *throttle) run(scan func() error) error {
 
 // candidate is a row without its body, which is fetched only if there is room.
 type candidate struct {
-	seq              int64
-	topic, key, lane string
-	size             int
-	place            int // from 0, among the rows that share its turn at the room
+	seq                  int64
+	topic, key, orderKey string
+	size                 int
+	place                int // from 0, among the rows that share its turn at the room
 }
 
 // exclusion is the rows that a page leaves out.
 type exclusion struct {
-	lanes  map[string]candidate
+	keys   map[string]candidate
 	topics map[string]bool
 }
 
-func (e exclusion) len() int { return len(e.lanes) + len(e.topics) }
+func (e exclusion) len() int { return len(e.keys) + len(e.topics) }
 
 func (e exclusion) covers(c candidate) bool {
-	_, found := e.lanes[c.lane]
+	_, found := e.keys[c.orderKey]
 	return found || e.topics[c.topic]
 }
 
-// choose returns the new rows of a batch: of each lane the first few, in order. The
-// lanes take turns at the room, so that one key's backlog does not shut out the rest.
+// choose returns the new rows of a batch: of each key the first few, in order. The
+// keys take turns at the room, so that one key's backlog does not shut out the rest.
 func (t *term) choose(ctx context.Context) ([]candidate, error) {
-	if len(t.inFlight.lanes) == 0 {
+	if len(t.inFlight.keys) == 0 {
 		t.rowsInFlight = 0
 	}
 	limit := maxBatchRows + min(t.rowsInFlight, maxExtraRows)
@@ -77,7 +77,7 @@ func (t *term) choose(ctx context.Context) ([]candidate, error) {
 		return nil, err
 	}
 	seen := len(page)
-	page = slices.DeleteFunc(page, func(c candidate) bool { return t.inFlight.has(c.lane) })
+	page = slices.DeleteFunc(page, func(c candidate) bool { return t.inFlight.has(c.orderKey) })
 	t.rowsInFlight = seen - len(page)
 	page = slices.DeleteFunc(page, func(c candidate) bool { return t.inFlight.saturated(c.topic) })
 
@@ -89,8 +89,8 @@ func (t *term) choose(ctx context.Context) ([]candidate, error) {
 	return page[:taken], nil
 }
 
-// lookPast adds the rows that a full page's long lanes, and its failing or stalled
-// topics, hide. Each page starts from the oldest row again, and a lane's rows all come
+// lookPast adds the rows that a full page's busy keys, and its failing or stalled
+// topics, hide. Each page starts from the oldest row again, and a key's rows all come
 // from one page: going on from the last could skip a row that has committed meanwhile,
 // and take its successor.
 func (t *term) lookPast(ctx context.Context, page []candidate, limit int) (_ []candidate, err error) {
@@ -100,9 +100,9 @@ func (t *term) lookPast(ctx context.Context, page []candidate, limit int) (_ []c
 		if !t.widen(except, page) {
 			break
 		}
-		places := map[string]int{} // such a topic takes one turn, as a lane does
+		places := map[string]int{} // such a topic takes one turn, as a key does
 		for _, c := range page {
-			if except.topics[c.topic] && !t.inFlight.has(c.lane) {
+			if except.topics[c.topic] && !t.inFlight.has(c.orderKey) {
 				c.place = places[c.topic]
 				places[c.topic]++
 			}
@@ -122,14 +122,14 @@ func (t *term) lookPast(ctx context.Context, page []candidate, limit int) (_ []c
 func (t *term) widen(except exclusion, page []candidate) bool {
 	known := except.len()
 	for _, c := range page {
-		if c.place == longLane-1 {
-			except.lanes[c.lane] = c
+		if c.place == busyKeyRows-1 {
+			except.keys[c.orderKey] = c
 		}
 	}
 	for _, inTheWay := range []func(candidate) bool{
 		func(c candidate) bool { return t.inFlight.saturated(c.topic) },
 		func(c candidate) bool { return t.failing[c.topic] },
-		func(c candidate) bool { return t.rowsInFlight > maxExtraRows && t.inFlight.has(c.lane) },
+		func(c candidate) bool { return t.rowsInFlight > maxExtraRows && t.inFlight.has(c.orderKey) },
 	} {
 		if except.len() > known {
 			break
@@ -146,8 +146,8 @@ func (t *term) widen(except exclusion, page []candidate) bool {
 // oldest returns a page of the rows that are not held.
 func (s *Store) oldest(ctx context.Context, except exclusion, limit int) (page []candidate, err error) {
 	var args []any
-	condition := "hold = 0" + strings.Repeat(" AND ({topic} <> ? OR message_key <> ?)", len(except.lanes))
-	for _, c := range except.lanes {
+	condition := "hold = 0" + strings.Repeat(" AND ({topic} <> ? OR message_key <> ?)", len(except.keys))
+	for _, c := range except.keys {
 		args = append(args, c.topic, []byte(c.key))
 	}
 	if len(except.topics) > 0 {
@@ -160,9 +160,9 @@ func (s *Store) oldest(ctx context.Context, except exclusion, limit int) (page [
 		if err := rows.Scan(&c.seq, &c.topic, &c.key, &c.size); err != nil {
 			return err
 		}
-		if c.lane = laneName(c.seq, c.topic, c.key); !except.covers(c) { // SQLite does not match a key that was edited into text
-			c.place = lengths[c.lane]
-			lengths[c.lane]++
+		if c.orderKey = orderKeyOf(c.seq, c.topic, c.key); !except.covers(c) { // SQLite does not match a key that was edited into text
+			c.place = lengths[c.orderKey]
+			lengths[c.orderKey]++
 			page = append(page, c)
 		}
 		return nil

@@ -20,7 +20,7 @@ const (
 
 var holdBackoff = backoff.Policy{First: time.Second, Max: 5 * time.Minute}
 
-// hold stops a lane whose first row failed. The lane's rows are marked with its id,
+// hold stops a key whose first row failed. The key's rows are marked with its id,
 // which takes them out of the relay's way however many they are, and only the first
 // is tried again. When that is confirmed, or none is left, the hold is lifted.
 type hold struct {
@@ -28,36 +28,36 @@ type hold struct {
 	attempts int
 }
 
-// updateHolds places, prolongs or lifts the holds on lanes, as their publishing went.
+// updateHolds places, prolongs or lifts the holds on keys, as their publishing went.
 // It takes few statements, since a whole batch may have failed.
-func (t *term) updateHolds(ctx context.Context, tx Execer, ended []*lane) error {
+func (t *term) updateHolds(ctx context.Context, tx Execer, ended []*keyBatch) error {
 	var outdated []int64
 	var placed [][]any
 	holdOf := map[int64]int64{} // by seq
-	for _, l := range ended {
-		h := l.hold
+	for _, k := range ended {
+		h := k.hold
 		switch {
-		case l.retry && l.confirmed == len(l.rows):
+		case k.retry && k.confirmed == len(k.rows):
 			outdated = append(outdated, h.id)
-			if l.confirmed == 1 && l.name == laneName(l.rows[0].seq, "", "") {
+			if k.confirmed == 1 && k.orderKey == orderKeyOf(k.rows[0].seq, "", "") {
 				continue // no row is behind one with no key
 			}
 			if _, err := t.exec(ctx, tx, "UPDATE {outbox} {by hold} SET hold = 0 WHERE hold = ?", h.id); err != nil {
 				return err
 			}
 			continue
-		case l.failed():
-			seq := l.rows[l.confirmed].seq
+		case k.failed():
+			seq := k.rows[k.confirmed].seq
 			if h.id == 0 {
 				h.id, holdOf[seq] = seq, seq
 			}
-			attempts, wait := t.backOff(l)
-			reason := l.failure.Error()
+			attempts, wait := t.backOff(k)
+			reason := k.failure.Error()
 			reason = strings.ToValidUTF8(reason[:min(len(reason), maxErrorSize)], "")
 			outdated = append(outdated, h.id)
-			placed = append(placed, []any{h.id, []byte(l.name), seq, attempts, wait.Milliseconds(), []byte(reason)})
+			placed = append(placed, []any{h.id, []byte(k.orderKey), seq, attempts, wait.Milliseconds(), []byte(reason)})
 		}
-		for _, seq := range l.waiting {
+		for _, seq := range k.waiting {
 			holdOf[seq] = h.id
 		}
 	}
@@ -79,12 +79,12 @@ func (t *term) updateHolds(ctx context.Context, tx Execer, ended []*lane) error 
 	return err
 }
 
-// backOff returns how many attempts a failed lane has used, and the wait for its next.
-func (t *term) backOff(l *lane) (attempts int, wait time.Duration) {
-	switch attempts = l.hold.attempts; {
-	case t.metOutage(l): // which is no fault of this message, and must not delay it afterwards
+// backOff returns how many attempts a failed key has used, and the wait for its next.
+func (t *term) backOff(k *keyBatch) (attempts int, wait time.Duration) {
+	switch attempts = k.hold.attempts; {
+	case t.metOutage(k): // which is no fault of this message, and must not delay it afterwards
 		return attempts, holdBackoff.First
-	case l.rejected():
+	case k.rejected():
 		return attempts + 1, min(rejectedWait<<(2*min(attempts, 7)), maxRejectedWait)
 	}
 	return attempts + 1, holdBackoff.After(attempts + 1)

@@ -135,7 +135,7 @@ func TestPruningDoesNotWaitForAHandler(t *testing.T) {
 		}
 		r.exec("UPDATE @.mq_inbox SET created_at = 1")
 		r.must(r.store.Inbox(func(ctx context.Context, _ *sql.Tx, _ *mq.Delivery) error {
-			ctx, cancel := context.WithTimeout(ctx, patience)
+			ctx, cancel := context.WithTimeout(ctx, waitLimit)
 			defer cancel()
 			_, err := r.store.Prune(ctx)
 			return err

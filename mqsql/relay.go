@@ -17,7 +17,7 @@ const (
 	// then again for the database.
 	stopGrace = 2 * time.Second
 
-	// maxRoundWait is how long a round waits for its lanes. A later round records the rest.
+	// maxRoundWait is how long a round waits for its keys. A later round records the rest.
 	maxRoundWait = 250 * time.Millisecond
 )
 
@@ -136,7 +136,7 @@ func (t *term) serve(ctx context.Context) error {
 	defer cancel()
 	recording, cancel := outlast(ctx, 2*stopGrace)
 	defer cancel()
-	publish := func(l *lane) { l.publish(publishing, ctx.Done(), t.producer) }
+	publish := func(k *keyBatch) { k.publish(publishing, ctx.Done(), t.producer) }
 
 	err := t.persist(ctx, t.recallRejections)
 	quiet := backoff.Policy{First: min(2*time.Millisecond, t.poll), Max: t.poll}
@@ -147,7 +147,7 @@ func (t *term) serve(ctx context.Context) error {
 		}
 	}
 	end(err)
-	last := t.settle(recording, t.inFlight.await(context.WithoutCancel(ctx), len(t.inFlight.lanes), time.Time{}))
+	last := t.settle(recording, t.inFlight.await(context.WithoutCancel(ctx), len(t.inFlight.keys), time.Time{}))
 	if errors.Is(err, mq.ErrClosed) || errors.Is(last, mq.ErrClosed) {
 		return mq.ErrClosed
 	}
@@ -164,9 +164,9 @@ func (t *term) resign(ctx context.Context) {
 	_, _ = t.exec(ctx, t.db, "UPDATE {state} SET relay = '', relay_until = 0 WHERE relay = ?", t.name)
 }
 
-// round starts a batch, and returns the lanes, of any round, that have ended. With
-// nothing to start, it waits for the idle time or until a lane ends.
-func (t *term) round(ctx context.Context, publish func(*lane), idle time.Duration) (ended []*lane) {
+// round starts a batch, and returns the keys, of any round, that have ended. With
+// nothing to start, it waits for the idle time or until a key ends.
+func (t *term) round(ctx context.Context, publish func(*keyBatch), idle time.Duration) (ended []*keyBatch) {
 	var b batch
 	err := t.persist(ctx, func(ctx context.Context) (err error) {
 		b, err = t.read(ctx)
@@ -179,16 +179,16 @@ func (t *term) round(ctx context.Context, publish func(*lane), idle time.Duratio
 	if len(b) > 0 {
 		wait, wanted, since = maxRoundWait, len(b), time.Now()
 	}
-	for _, l := range b {
-		t.inFlight.start(l, publish)
+	for _, k := range b {
+		t.inFlight.start(k, publish)
 	}
 	ctx, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
 	return t.inFlight.await(ctx, wanted, since)
 }
 
-// settle records the results of lanes. It returns [mq.ErrClosed] if they met that.
-func (t *term) settle(ctx context.Context, ended []*lane) error {
+// settle records the results of keys. It returns [mq.ErrClosed] if they met that.
+func (t *term) settle(ctx context.Context, ended []*keyBatch) error {
 	if len(ended) == 0 {
 		return nil
 	}
@@ -197,7 +197,7 @@ func (t *term) settle(ctx context.Context, ended []*lane) error {
 		return err
 	}
 	t.report(ended)
-	if slices.ContainsFunc(ended, func(l *lane) bool { return errors.Is(l.failure, mq.ErrClosed) }) {
+	if slices.ContainsFunc(ended, func(k *keyBatch) bool { return errors.Is(k.failure, mq.ErrClosed) }) {
 		return mq.ErrClosed
 	}
 	return nil

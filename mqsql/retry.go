@@ -13,13 +13,13 @@ import (
 
 const isDue = "h.retry_at <= {now}"
 
-// applyHolds stops the lanes of b that are held, and adds the retries that are due.
+// applyHolds stops the keys of b that are held, and adds the retries that are due.
 func (t *term) applyHolds(ctx context.Context, b batch) error {
 	var untilRetry sql.NullInt64
 	if err := t.queryRow(ctx, "SELECT MIN(retry_at) - {now} FROM {holds}").Scan(&untilRetry); err != nil || !untilRetry.Valid {
 		return err
 	}
-	if err := t.stopHeldLanes(ctx, b); err != nil {
+	if err := t.stopHeldKeys(ctx, b); err != nil {
 		return err
 	}
 	if err := t.addOrphans(ctx, b); err != nil || untilRetry.Int64 > 0 {
@@ -44,7 +44,7 @@ func (t *term) applyHolds(ctx context.Context, b batch) error {
 	})
 }
 
-func (s *Store) stopHeldLanes(ctx context.Context, b batch) error {
+func (s *Store) stopHeldKeys(ctx context.Context, b batch) error {
 	if len(b) == 0 {
 		return nil
 	}
@@ -59,8 +59,8 @@ func (s *Store) stopHeldLanes(ctx context.Context, b batch) error {
 		if err := rows.Scan(&name, &h.id, &h.attempts); err != nil {
 			return err
 		}
-		l := b.lane(name)
-		l.hold, l.waiting, l.seqs = h, l.seqs, nil
+		k := b.of(name)
+		k.hold, k.waiting, k.seqs = h, k.seqs, nil
 		return nil
 	}, "SELECT lane, id, attempts FROM {holds} WHERE "+condition, args...)
 }
@@ -97,7 +97,7 @@ func (t *term) addProbes(ctx context.Context, b batch) error {
 	return nil
 }
 
-// addRetries adds up to limit lanes whose holds meet a condition.
+// addRetries adds up to limit keys whose holds meet a condition.
 func (t *term) addRetries(ctx context.Context, b batch, limit int, condition string, args ...any) error {
 	const ofFirstRow = " FROM {outbox} o WHERE o.hold = h.id ORDER BY o.seq LIMIT 1"
 	room := int64(maxBatchBytes)
@@ -109,13 +109,13 @@ func (t *term) addRetries(ctx context.Context, b batch, limit int, condition str
 			return err
 		}
 		room, limit = room-size.Int64, limit-1
-		l := b.lane(name)
-		if l.hold, l.retry = h, true; seq.Valid {
-			l.seqs = []int64{seq.Int64}
+		k := b.of(name)
+		if k.hold, k.retry = h, true; seq.Valid {
+			k.seqs = []int64{seq.Int64}
 		}
 		return nil
 	}, "SELECT h.lane, h.id, h.attempts, (SELECT o.seq"+ofFirstRow+"), (SELECT LENGTH(o.headers) + LENGTH(o.body)"+ofFirstRow+")"+
-		" FROM {holds} h WHERE "+condition+" ORDER BY h.retry_at LIMIT ?", append(args, limit+len(t.inFlight.lanes))...)
+		" FROM {holds} h WHERE "+condition+" ORDER BY h.retry_at LIMIT ?", append(args, limit+len(t.inFlight.keys))...)
 }
 
 // recallRejections finds the topics that were rejecting when the last relay stopped.

@@ -23,7 +23,7 @@ import (
 	"github.com/mq/mq/mqsql"
 )
 
-const patience = 30 * time.Second
+const waitLimit = 30 * time.Second
 
 var (
 	dialects = []mqsql.Dialect{mqsql.Postgres, mqsql.MySQL, mqsql.SQLite}
@@ -144,7 +144,7 @@ func (r *rig) begin() *sql.Tx {
 
 func (r *rig) eventually(what string, holds func() bool) {
 	r.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(waitLimit); !holds(); time.Sleep(5 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			r.Fatalf("still waiting until %s", what)
 		}
@@ -203,7 +203,7 @@ func receive[T any](r *rig, from <-chan T) T {
 	select {
 	case value := <-from:
 		return value
-	case <-time.After(patience):
+	case <-time.After(waitLimit):
 		r.Fatal("nothing arrived")
 		panic("unreachable")
 	}

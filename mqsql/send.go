@@ -22,8 +22,8 @@ import (
 const FenceHeader = "mqsql-fence"
 
 const (
-	// checkPatience is how long a check waits for a transaction that is still open.
-	checkPatience = 2 * time.Second
+	// maxCheckWait is how long a check waits for a transaction that is still open.
+	maxCheckWait = 2 * time.Second
 
 	// claimWindow is how long after Send began its transaction may still claim the
 	// ID. Being well inside any retention, it lets a checker's fence be pruned.
@@ -181,10 +181,10 @@ func (s *Store) Check(ctx context.Context, p *mq.Prepared) (mq.TxState, error) {
 }
 
 func (s *Store) outcome(ctx context.Context, f fence) (mq.TxState, error) {
-	patient, cancel := context.WithTimeout(ctx, checkPatience)
+	brief, cancel := context.WithTimeout(ctx, maxCheckWait)
 	defer cancel()
-	if _, err := s.claim(patient, s.db, f, outcomeRollback); err != nil {
-		if patient.Err() != nil {
+	if _, err := s.claim(brief, s.db, f, outcomeRollback); err != nil {
+		if brief.Err() != nil {
 			return mq.TxUnknown, ctx.Err()
 		}
 		return mq.TxUnknown, fmt.Errorf("mqsql: fence the transaction: %w", err)
@@ -194,7 +194,7 @@ func (s *Store) outcome(ctx context.Context, f fence) (mq.TxState, error) {
 	// of a pruned commit is always seen to lie behind it.
 	var outcome string
 	var horizon int64
-	err := s.queryRow(patient, "SELECT f.outcome, s.pruned_before FROM {fences} f, {state} s WHERE f.id = ?", []byte(f.id)).Scan(&outcome, &horizon)
+	err := s.queryRow(brief, "SELECT f.outcome, s.pruned_before FROM {fences} f, {state} s WHERE f.id = ?", []byte(f.id)).Scan(&outcome, &horizon)
 	switch {
 	case err != nil:
 		return mq.TxUnknown, fmt.Errorf("mqsql: read the transaction's outcome: %w", err)

@@ -12,17 +12,17 @@ import (
 	"github.com/mq/mq/internal/origin"
 )
 
-// maxLaneTime is how long a lane goes on before its progress is recorded.
-const maxLaneTime = 500 * time.Millisecond
+// maxKeyTime is how long a key goes on before its progress is recorded.
+const maxKeyTime = 500 * time.Millisecond
 
-// lane is rows that must be stored one after another: those of a topic and key, or
-// a single row with no key.
-type lane struct {
-	name    string
-	hold    hold    // zero unless an earlier round left one
-	retry   bool    // the hold is due
-	seqs    []int64 // to publish
-	waiting []int64 // to put behind the hold
+// keyBatch is the rows of a batch that must be stored one after another: those of a
+// topic and key, or a single row with no key, which counts as a key of its own.
+type keyBatch struct {
+	orderKey string
+	hold     hold    // zero unless an earlier round left one
+	retry    bool    // the hold is due
+	seqs     []int64 // to publish
+	waiting  []int64 // to put behind the hold
 
 	rows    []*row // those of seqs that still exist
 	started time.Time
@@ -33,28 +33,28 @@ type lane struct {
 	failure      error // of rows[confirmed]
 }
 
-// laneName is part of the stored format.
-func laneName(seq int64, topic, key string) string {
+// orderKeyOf is part of the stored format, as the column "lane" of the holds.
+func orderKeyOf(seq int64, topic, key string) string {
 	if key == "" {
 		return "#" + strconv.FormatInt(seq, 10)
 	}
 	return topic + "/" + key
 }
 
-// publish sends the rows until one fails, stop is closed or the lane's time is up.
-func (l *lane) publish(ctx context.Context, stop <-chan struct{}, producer mq.Producer) {
-	for l.confirmed < len(l.rows) {
+// publish sends the rows until one fails, stop is closed or the key's time is up.
+func (k *keyBatch) publish(ctx context.Context, stop <-chan struct{}, producer mq.Producer) {
+	for k.confirmed < len(k.rows) {
 		// The first goes alone, so that a key whose broker is away takes little of the client's room.
-		client, run := pipelining(producer), undelayed(l.rows[l.confirmed:])
+		client, run := pipelining(producer), undelayed(k.rows[k.confirmed:])
 		var err error
-		if l.confirmed > 0 && client != nil && len(run) > 1 {
-			err = l.publishTogether(ctx, client, run)
+		if k.confirmed > 0 && client != nil && len(run) > 1 {
+			err = k.publishTogether(ctx, client, run)
 		} else {
-			err = l.publishOne(ctx, producer, l.rows[l.confirmed])
+			err = k.publishOne(ctx, producer, k.rows[k.confirmed])
 		}
 		if err != nil {
 			if ctx.Err() == nil {
-				l.failure = err
+				k.failure = err
 			}
 			return
 		}
@@ -62,7 +62,7 @@ func (l *lane) publish(ctx context.Context, stop <-chan struct{}, producer mq.Pr
 		case <-stop:
 			return
 		default:
-			if time.Since(l.started) > maxLaneTime {
+			if time.Since(k.started) > maxKeyTime {
 				return
 			}
 		}
@@ -87,15 +87,15 @@ func undelayed(rows []*row) []*row {
 	return rows
 }
 
-func (l *lane) publishOne(ctx context.Context, producer mq.Producer, r *row) error {
+func (k *keyBatch) publishOne(ctx context.Context, producer mq.Producer, r *row) error {
 	if r.broken != nil {
 		return r.broken
 	}
 	_, err := producer.Publish(r.withOrigin(ctx, nil), r.topic, r.msg)
-	return l.count(err)
+	return k.count(err)
 }
 
-func (l *lane) publishTogether(ctx context.Context, client *mq.Client, rows []*row) (err error) {
+func (k *keyBatch) publishTogether(ctx context.Context, client *mq.Client, rows []*row) (err error) {
 	chain := &origin.Chain{}
 	defer chain.Break() // what is still queued when ctx ends is left to the next relay
 	var sent []*mq.Confirmation
@@ -107,7 +107,7 @@ func (l *lane) publishTogether(ctx context.Context, client *mq.Client, rows []*r
 	}
 	for _, confirmation := range sent {
 		if result := confirmation.Wait(ctx); err == nil {
-			err = l.count(result)
+			err = k.count(result)
 		}
 		if err != nil {
 			confirmation.OnDone(func(error) {}) // so that the user's Flush does not report it
@@ -117,24 +117,24 @@ func (l *lane) publishTogether(ctx context.Context, client *mq.Client, rows []*r
 }
 
 // count takes in the result of the next row, and returns it if it is a failure.
-func (l *lane) count(result error) error {
+func (k *keyBatch) count(result error) error {
 	if errors.Is(result, driver.ErrUnreplicated) { // consumers will get it, so another try would multiply it
-		l.unreplicated++
+		k.unreplicated++
 	} else if result != nil {
 		return result
 	}
-	l.confirmed++
+	k.confirmed++
 	return nil
 }
 
-// failed reports whether the lane stopped at a message that has to wait.
-func (l *lane) failed() bool { return l.failure != nil && !errors.Is(l.failure, mq.ErrClosed) }
+// failed reports whether the key stopped at a message that has to wait.
+func (k *keyBatch) failed() bool { return k.failure != nil && !errors.Is(k.failure, mq.ErrClosed) }
 
 // rejected reports whether some groups may have got the message that failed.
-func (l *lane) rejected() bool { return errors.Is(l.failure, mq.ErrRejected) }
+func (k *keyBatch) rejected() bool { return errors.Is(k.failure, mq.ErrRejected) }
 
 // answered reports whether the broker confirmed or refused anything.
-func (l *lane) answered() bool { return l.confirmed > 0 || l.failed() && !transient(l.failure) }
+func (k *keyBatch) answered() bool { return k.confirmed > 0 || k.failed() && !transient(k.failure) }
 
 func transient(err error) bool {
 	return !errors.Is(err, mq.ErrRejected) && slices.ContainsFunc([]error{mq.ErrUnavailable, mq.ErrUnconfirmed, context.DeadlineExceeded},
