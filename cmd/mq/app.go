@@ -37,16 +37,16 @@ type app struct {
 	json    bool
 	parsed  bool // cobra has accepted the command line
 
-	// patient ends a grace period after Ctrl-C. All that waits shares that one period.
-	patient context.Context
+	// graceCtx ends a grace period after Ctrl-C. All that waits shares that one period.
+	graceCtx context.Context
 }
 
 // run carries out a command line, and returns its exit code. Ending ctx is Ctrl-C.
 func run(ctx context.Context, p process) int {
 	secrets := secretsIn(p.args)
-	patient, cancel := withGrace(ctx)
+	graceCtx, cancel := withGrace(ctx)
 	defer cancel()
-	a := &app{process: p, patient: patient, console: &console{out: redactor{p.stderr, secrets}, terminal: p.stderrIsTerminal}}
+	a := &app{process: p, graceCtx: graceCtx, console: &console{out: redactor{p.stderr, secrets}, terminal: p.stderrIsTerminal}}
 	root := a.root()
 	root.SetArgs(append([]string{}, p.args...)) // nil would mean os.Args
 	root.SetOut(redactor{p.stdout, secrets})
@@ -103,7 +103,7 @@ func (a *app) action(body func(ctx context.Context, args []string) error) func(*
 	return func(cmd *cobra.Command, args []string) error {
 		a.parsed = true
 		// An unset variable in a script must not send it to the environment's broker, or widen a choice.
-		for _, name := range []string{"url", "to", "to-group", "error", "listen"} {
+		for _, name := range []string{"url", "to", "to-group", "error", "listen", "at", "key-separator", "body"} {
 			if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed && flag.Value.String() == "" {
 				return usageError("--%s is empty", name)
 			}
@@ -146,7 +146,7 @@ func (a *app) connectedTo(ctx context.Context, url string, use func(*mq.Client) 
 	}
 	err = use(client)
 
-	closing, cancel := context.WithTimeout(a.patient, grace)
+	closing, cancel := context.WithTimeout(a.graceCtx, grace)
 	defer cancel()
 	closeErr := client.Shutdown(closing)
 	if closeErr != nil && ctx.Err() != nil {
@@ -158,19 +158,19 @@ func (a *app) connectedTo(ctx context.Context, url string, use func(*mq.Client) 
 
 // withGrace returns a context that outlives ctx by the grace period.
 func withGrace(ctx context.Context) (context.Context, context.CancelFunc) {
-	patient, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	graceCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	go func() {
 		select {
 		case <-ctx.Done():
-		case <-patient.Done():
+		case <-graceCtx.Done():
 		}
 		select {
 		case <-time.After(grace):
 			cancel()
-		case <-patient.Done():
+		case <-graceCtx.Done():
 		}
 	}()
-	return patient, cancel
+	return graceCtx, cancel
 }
 
 // describe words an error for people, to whom a cancelled context is Ctrl-C.

@@ -25,7 +25,7 @@ const (
 	benchHeaderSize    = 24
 	maxBenchCount      = 10_000_000
 	maxBenchPublishers = 8192
-	benchPatience      = 30 * time.Second
+	benchIdleLimit     = 30 * time.Second
 )
 
 // bench is one run, in which messages are published and consumed at the same time.
@@ -186,10 +186,10 @@ func (b *bench) awaitDeliveries(ctx context.Context) error {
 			return nil
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-time.After(benchPatience):
+		case <-time.After(benchIdleLimit):
 		}
 		if b.receivedSoFar() == before {
-			return fmt.Errorf("%d of %d messages came, and then none for %v; is another bench using %s?", before, b.count, benchPatience, b.topic)
+			return fmt.Errorf("%d of %d messages came, and then none for %v; is another bench using %s?", before, b.count, benchIdleLimit, b.topic)
 		}
 	}
 }

@@ -57,7 +57,7 @@ func addSelectionFlags(cmd *cobra.Command) *selection {
 	var s selection
 	flags := cmd.Flags()
 	flags.StringArrayVar(&s.ids, "id", nil, "only the dead letter with this `ID` (repeatable)")
-	flags.StringVar(&s.errorText, "error", "", "only those whose error has this `TEXT`, in upper or lower case")
+	flags.StringVar(&s.errorText, "error", "", "only those whose error has this `TEXT`, in upper or lower case, or as summary shows it")
 	flags.Var(&s.olderThan, "older-than", "only those that were dead-lettered more than this `AGE` ago, such as 90m or 7d")
 	flags.Var(&s.newerThan, "newer-than", "only those that were dead-lettered less than this `AGE` ago")
 	flags.VarP(&s.limit, "count", "n", "at most `N` (default all)")
@@ -96,7 +96,7 @@ func (p *picker) pick(d *mq.Delivery) bool {
 	switch waited := age(p.began.Sub(why.At)); {
 	case p.full(),
 		!p.notAfter.IsZero() && why.At.After(p.notAfter),
-		p.errorText != "" && !strings.Contains(strings.ToLower(why.Error), strings.ToLower(p.errorText)),
+		p.errorText != "" && !mentions(why.Error, p.errorText),
 		p.olderThan > 0 && (why.At.IsZero() || waited <= p.olderThan),
 		p.newerThan > 0 && (why.At.IsZero() || waited >= p.newerThan):
 		return false
@@ -105,6 +105,13 @@ func (p *picker) pick(d *mq.Delivery) bool {
 		p.newest = why.At
 	}
 	return true
+}
+
+// mentions also takes text that was copied from a table: masked, spelt out or cut short.
+func mentions(errorText, text string) bool {
+	text = strings.ToLower(cmp.Or(strings.TrimSuffix(text, "…"), text))
+	has := func(shown string) bool { return strings.Contains(strings.ToLower(shown), text) }
+	return has(errorText) || has(printable(errorText, "")) || strings.Contains(text, "*") && has(printable(patternOf(errorText), ""))
 }
 
 // missingIDs is an error if a whole pass has not come upon each of the IDs.

@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -36,21 +37,46 @@ func (a *age) String() string {
 }
 
 func (a *age) Set(text string) error {
-	unit := time.Duration(1)
-	text = strings.ToLower(strings.TrimSpace(text))
-	if days, inDays := strings.CutSuffix(text, "d"); inDays && strings.Trim(days, "0123456789.") == "" {
-		text, unit = days+"h", 24
+	d, err := parseDuration(text)
+	if err == nil && d <= 0 {
+		err = errors.New("it needs a positive time")
 	}
-	d, err := time.ParseDuration(text)
-	if err != nil || d <= 0 || d*unit/unit != d {
-		return errors.New("it needs a positive time with its unit, such as 90m, 12h or 7d")
+	*a = age(d)
+	return err
+}
+
+var (
+	daysOrWeeks = regexp.MustCompile(`[\d.]+[dw]`)
+	maybeMonths = regexp.MustCompile(`^[\d.]+M`)
+)
+
+// parseDuration is [time.ParseDuration] in either case, and with days and weeks.
+func parseDuration(text string) (time.Duration, error) {
+	if text = strings.TrimSpace(text); maybeMonths.MatchString(text) {
+		return 0, errors.New("M could be minutes or months: write 6m for minutes, or days, as in 180d")
 	}
-	*a = age(d * unit)
-	return nil
+	d, err := time.ParseDuration(daysOrWeeks.ReplaceAllStringFunc(strings.ToLower(text), func(part string) string {
+		count, err := strconv.ParseFloat(part[:len(part)-1], 64)
+		if err != nil {
+			return part
+		}
+		if strings.HasSuffix(part, "w") {
+			count *= 7
+		}
+		return strconv.FormatFloat(24*count, 'f', -1, 64) + "h"
+	}))
+	if err != nil {
+		return 0, errors.New("it needs a time with its unit, such as 90m, 12h or 7d")
+	}
+	return d, nil
 }
 
 // parseTime reads RFC 3339, also with a space before the hour. The zone is needed,
 // since a server's is seldom its operator's.
 func parseTime(text string) (time.Time, error) {
-	return time.Parse(time.RFC3339, strings.ToUpper(strings.Replace(strings.TrimSpace(text), " ", "T", 1)))
+	t, err := time.Parse(time.RFC3339, strings.ToUpper(strings.Replace(strings.TrimSpace(text), " ", "T", 1)))
+	if err != nil {
+		return t, errors.New("it needs a date, a time and a zone, as in 2030-01-31T09:00:00Z or 2030-01-31T09:00:00+01:00")
+	}
+	return t, nil
 }

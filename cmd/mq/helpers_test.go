@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -21,6 +22,7 @@ type shell struct {
 	t          *testing.T
 	url, topic string
 	client     *mq.Client
+	env        map[string]string // besides MQ_URL
 }
 
 func memShell(t *testing.T) *shell { return newShell(t, "mem://"+mq.NewID()) }
@@ -49,7 +51,7 @@ func (s *shell) pipe(input string, args ...string) result {
 func (s *shell) runIn(ctx context.Context, p process, args ...string) result {
 	var stdout, stderr transcript
 	p.args, p.stderr = args, &stderr
-	p.getenv = func(name string) string { return map[string]string{"MQ_URL": s.url}[name] }
+	p.getenv = func(name string) string { return cmp.Or(s.env[name], map[string]string{"MQ_URL": s.url}[name]) }
 	if p.stdin == nil {
 		p.stdin = strings.NewReader("")
 	}

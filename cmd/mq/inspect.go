@@ -30,6 +30,7 @@ type pingJSON struct {
 	Ordering           bool    `json:"ordering"`
 	NativeTransactions bool    `json:"native_transactions"`
 	Stats              bool    `json:"stats"`
+	History            bool    `json:"history"`
 	MaxHandlerTime     float64 `json:"max_handler_time_ms"`
 	MaxInFlight        int     `json:"max_in_flight"`
 }
@@ -51,7 +52,7 @@ func (a *app) ping(ctx context.Context, client *mq.Client) error {
 	return a.printResult(
 		pingJSON{
 			Broker: caps.Broker, Version: caps.Version, RoundTrip: milliseconds(took), MaxMessageSize: caps.MaxMessageSize,
-			Ordering: caps.Ordering, NativeTransactions: caps.NativeTransactions, Stats: caps.Stats,
+			Ordering: caps.Ordering, NativeTransactions: caps.NativeTransactions, Stats: caps.Stats, History: caps.History,
 			MaxHandlerTime: milliseconds(caps.MaxHandlerTime), MaxInFlight: caps.MaxInFlight,
 		},
 		[]string{"Broker", strings.TrimSpace(caps.Broker + " " + caps.Version)},
@@ -60,6 +61,7 @@ func (a *app) ping(ctx context.Context, client *mq.Client) error {
 		[]string{"Ordering", yesNo[caps.Ordering]},
 		[]string{"Native transactions", yesNo[caps.NativeTransactions]},
 		[]string{"Stats", yesNo[caps.Stats]},
+		[]string{"History", yesNo[caps.History]},
 		[]string{"Longest handler", handlerTime},
 		[]string{"Most in flight", inFlight},
 	)

@@ -29,8 +29,8 @@ func (a *app) moveCommand() *cobra.Command {
 Messages keep their IDs, headers, attempts and due times. Each leaves only once its
 copy is confirmed, so this is safe to interrupt and to run again.
 
-With --to-group and no --to, the messages go to that group on the same broker. This
-asks first, and refuses while the old group has members.
+With --to-group and no --to or MQ_TO_URL, they go to that group on the same broker.
+This asks first, and refuses while the old group has members.
 
 Brokers give out a delayed message only when it is due, or nearly. It stays in the
 source, unless --follow waits for it. Without --follow, the exit code is 9 if the
@@ -41,6 +41,7 @@ source still counts messages of the group.`,
 		Args: cobra.ExactArgs(2),
 		RunE: a.action(func(ctx context.Context, args []string) error {
 			topic, group := args[0], args[1]
+			mayMeanSameBroker := f.to == "" && f.toGroup != ""
 			f.to = cmp.Or(f.to, a.getenv("MQ_TO_URL"))
 			sameBroker := f.to == "" || f.to == a.url
 			switch {
@@ -58,7 +59,14 @@ source still counts messages of the group.`,
 					}
 					return a.move(ctx, from, from, topic, group, f)
 				}
-				return a.connectedTo(ctx, f.to, func(to *mq.Client) error { return a.move(ctx, from, to, topic, group, f) })
+				return a.connectedTo(ctx, f.to, func(to *mq.Client) error {
+					if mayMeanSameBroker {
+						if err := a.confirm(ctx, f.yes, "MQ_TO_URL is set, so this moves group %s to another broker, %s.", group, to.Address()); err != nil {
+							return err
+						}
+					}
+					return a.move(ctx, from, to, topic, group, f)
+				})
 			})
 		}),
 	}
@@ -117,7 +125,7 @@ func (a *app) move(ctx context.Context, from, to *mq.Client, topic, group string
 		err = nil // that is how it ends
 	}
 
-	left, countErr := countLeft(a.patient, from, topic, group)
+	left, countErr := countLeft(a.graceCtx, from, topic, group)
 	err = cmp.Or(err, a.printResult(struct {
 		Moved int       `json:"moved"`
 		Left  statsJSON `json:"left"`

@@ -174,6 +174,15 @@ func TestMoveToAnotherGroup(t *testing.T) {
 	})
 }
 
+func TestRenameAsksBeforeItLeavesTheBroker(t *testing.T) {
+	s, other := memShell(t).group(numbered(2)...), memShell(t)
+	s.env = map[string]string{"MQ_TO_URL": other.url}
+	s.run("move", s.topic, "g", "--to-group", "h").exits(exitStopped, "MQ_TO_URL", other.url)
+	equal(t, "ready", s.stats().Ready, 2)
+	s.run("move", s.topic, "g", "--to-group", "h", "-y").exits(exitOK, "Moved 2")
+	other.run("stats", s.topic, "h", "--json").exits(exitOK, `"ready":2,`)
+}
+
 func TestProvisionSumsUpTheLadder(t *testing.T) {
 	var plan []mq.Resource
 	for _, r := range [][2]string{

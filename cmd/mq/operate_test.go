@@ -15,7 +15,7 @@ import (
 
 func TestPing(t *testing.T) {
 	s := memShell(t)
-	s.run("ping").exits(exitOK, "mem 1", "Ordering             yes")
+	s.run("ping").exits(exitOK, "mem 1", "Ordering             yes", "History              no")
 	equal(t, "size", decode[pingJSON](s.run("ping", "--json"))[0].MaxMessageSize, s.client.Capabilities().MaxMessageSize)
 }
 

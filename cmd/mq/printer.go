@@ -67,7 +67,7 @@ func (p *printer) HandleMessage(ctx context.Context, d *mq.Delivery) error {
 	select {
 	case result := <-q.answered:
 		return result
-	case <-p.app.patient.Done():
+	case <-p.app.graceCtx.Done():
 		return mq.Snooze(0)
 	}
 }
@@ -96,7 +96,7 @@ func (p *printer) run(ctx context.Context, sub mq.Subscription) {
 		select {
 		case q := <-p.queue:
 			q.answer(false)
-		case <-p.app.patient.Done():
+		case <-p.app.graceCtx.Done():
 			return
 		}
 	}

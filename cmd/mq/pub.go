@@ -47,7 +47,10 @@ that fails it stops, and says which lines were published and which were not.`,
 	flags.StringVarP(&f.message.Key, "key", "k", "", "the `KEY`, which decides the order in an ordered group")
 	flags.StringVar(&f.message.Tag, "tag", "", "the `TAG`, by which a group may select")
 	flags.StringArrayVarP(&f.headers, "header", "H", nil, "a header, as `NAME=VALUE` (repeatable)")
-	flags.DurationVarP(&f.message.Delay, "delay", "d", 0, "deliver after this long, such as 90s or 48h")
+	flags.FuncP("delay", "d", "deliver after this `DURATION`, such as 90s or 2d", func(text string) (err error) {
+		f.message.Delay, err = parseDuration(text)
+		return err
+	})
 	flags.StringVar(&f.at, "at", "", "deliver at this `TIME`, such as 2030-01-31T09:00:00+01:00")
 	cmd.MarkFlagsMutuallyExclusive("delay", "at")
 	cmd.MarkFlagsMutuallyExclusive("key", "key-separator")
@@ -67,8 +70,8 @@ that fails it stops, and says which lines were published and which were not.`,
 			return usageError("--id is for a single message: give BODY or --file")
 		case f.fromLine < 1:
 			return usageError("--from-line counts from 1")
-		case flags.Changed("at") && f.at == "":
-			return usageError("--at is empty")
+		case hasBody && args[1] == "-":
+			return usageError("for standard input, leave BODY out for a message a line, or write --file - for one message")
 		}
 		if err := f.completeMessage(topic); err != nil {
 			return err
@@ -100,7 +103,7 @@ func (f *pubFlags) completeMessage(topic string) (err error) {
 	}
 	if f.at != "" {
 		if f.message.DeliverAt, err = parseTime(f.at); err != nil {
-			return usageError("--at %q: write a date, a time and a zone, as in 2030-01-31T09:00:00Z or 2030-01-31T09:00:00+01:00", f.at)
+			return usageError("--at %q: %v", f.at, err)
 		}
 	}
 	return f.message.Validate(topic)
@@ -125,7 +128,7 @@ func (a *app) pubOne(ctx context.Context, client *mq.Client, topic string, msg m
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	id, err := client.Publish(a.patient, topic, msg)
+	id, err := client.Publish(a.graceCtx, topic, msg)
 	if errors.Is(err, mq.ErrUnconfirmed) {
 		return fmt.Errorf("%w\nThe message may have been stored. To send it again as the same message, add --id %s", err, id)
 	}

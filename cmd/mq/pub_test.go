@@ -46,6 +46,7 @@ func TestPubDelays(t *testing.T) {
 		s, start := memShell(t).group(), time.Now()
 		s.run("pub", s.topic, "second", "--at", start.Add(40*time.Second).Format("2006-01-02 15:04:05Z07:00")).exits(exitOK)
 		s.pipe("first", "pub", s.topic, "--delay", "20s").exits(exitOK)
+		s.run("pub", s.topic, "in a week", "--delay", "7d").exits(exitOK)
 		for i, want := range []string{"first", "second"} {
 			equal(t, "body", bodies(s.take(1)), want)
 			equal(t, "wait", time.Since(start).Truncate(time.Second), time.Duration(i+1)*20*time.Second)

@@ -25,7 +25,7 @@ type lineStream struct {
 	topic        string
 	template     mq.Message
 	keySeparator []byte
-	patient      context.Context
+	graceCtx     context.Context
 
 	sent      chan sentLine
 	published atomic.Int64
@@ -69,7 +69,7 @@ func (a *app) pubLines(ctx context.Context, client *mq.Client, topic string, f *
 	}
 	defer func() { _ = input.Close() }()
 	s := &lineStream{
-		client: client, topic: topic, template: f.message, patient: a.patient,
+		client: client, topic: topic, template: f.message, graceCtx: a.graceCtx,
 		keySeparator: []byte(strings.ReplaceAll(f.keySeparator, `\t`, "\t")),
 		sent:         make(chan sentLine, linesInFlight),
 		keys:         map[string]*keyLines{},
@@ -80,7 +80,7 @@ func (a *app) pubLines(ctx context.Context, client *mq.Client, topic string, f *
 	}
 
 	collected := make(chan linesReport)
-	go func() { collected <- s.collect(a.patient, stopReading) }()
+	go func() { collected <- s.collect(a.graceCtx, stopReading) }()
 	lines := newLineReader(input, f.fromLine, client.Capabilities())
 	err = s.send(reading, lines)
 	close(s.sent)
@@ -134,7 +134,7 @@ func (s *lineStream) publish(ctx context.Context, msg mq.Message) (*mq.Confirmat
 	publishing := ctx
 	if msg.Key != "" {
 		if msg.ID = mq.NewID(); s.acceptable(&msg) {
-			publishing = origin.With(s.patient, origin.Origin{ID: msg.ID, Generated: true, Chain: s.chainOf(msg.Key)})
+			publishing = origin.With(s.graceCtx, origin.Origin{ID: msg.ID, Generated: true, Chain: s.chainOf(msg.Key)})
 		}
 	}
 	confirmation := s.client.PublishAsync(publishing, s.topic, msg)

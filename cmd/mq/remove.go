@@ -20,24 +20,24 @@ import (
 const removalTimeout = 10 * time.Minute
 
 func (a *app) purgeCommand() *cobra.Command {
-	return a.removal(&cobra.Command{
+	return a.removalCommand(&cobra.Command{
 		Use:   "purge TOPIC GROUP",
 		Short: "Discard the messages that wait in a group",
 		Long:  "Discard the messages that wait in a group. The group and its dead letters stay.",
 		Args:  cobra.ExactArgs(2),
-	}, func(topic string, stats []mq.GroupStats) string {
+	}, removal{loss: func(topic string, stats []mq.GroupStats) string {
 		loss := fmt.Sprintf("This discards %s of group %s of topic %s", counted(stats[0].Ready, "ready message"), stats[0].Group, topic)
 		if stats[0].Delayed != 0 {
 			loss += ", and " + counted(stats[0].Delayed, "delayed message") + " if the broker keeps those by group"
 		}
 		return loss + "."
-	}, func(ctx context.Context, client *mq.Client, args []string) error {
+	}, remove: func(ctx context.Context, client *mq.Client, args []string) error {
 		n, err := client.Purge(ctx, args[0], args[1])
 		if err != nil {
 			return err
 		}
 		return a.printResult(map[string]int{"purged": n}, []string{"Purged " + plural(n, "message") + "."})
-	})
+	}})
 }
 
 func (a *app) rewindCommand() *cobra.Command {
@@ -50,55 +50,62 @@ history. Where the group had not come that far, it skips those before.`,
   mq rewind orders billing --to 2030-01-31T09:00:00+01:00 --yes`,
 		Args: cobra.ExactArgs(2),
 	}
-	var (
-		by age
-		to time.Time
-	)
+	var by age
+	var to time.Time
 	cmd.Flags().Var(&by, "by", "go back this far, such as 90m or 2d")
-	cmd.Flags().Func("to", "go back to this `TIME`, with its zone", func(text string) (err error) {
-		if to, err = parseTime(text); err != nil {
-			return errors.New("it needs a time with its zone, such as 2030-01-31T09:00:00+01:00")
-		}
-		return nil
-	})
+	toText := cmd.Flags().String("to", "", "go back to this `TIME`, with its zone")
 	cmd.MarkFlagsMutuallyExclusive("by", "to")
 	cmd.MarkFlagsOneRequired("by", "to")
-	return a.removal(cmd, func(topic string, stats []mq.GroupStats) string {
-		if by > 0 {
-			to = time.Now().Add(-time.Duration(by))
-		}
-		return fmt.Sprintf("This has group %s of topic %s handle all since %s again, and skip any of its %s that came before.",
-			stats[0].Group, topic, formatTime(to), counted(stats[0].Ready, "ready message"))
-	}, func(ctx context.Context, client *mq.Client, args []string) error {
-		if err := client.Rewind(ctx, args[0], args[1], to); err != nil {
-			return err
-		}
-		return a.printResult(map[string]time.Time{"rewound_to": to}, []string{"Rewound group " + args[1] + " to " + formatTime(to) + "."})
+	return a.removalCommand(cmd, removal{
+		check: func(client *mq.Client) (err error) {
+			if by > 0 {
+				to = time.Now().Add(-time.Duration(by))
+			} else if to, err = parseTime(*toText); err != nil {
+				return usageError("--to %q: %v", *toText, err)
+			}
+			switch caps := client.Capabilities(); {
+			case to.After(time.Now()):
+				return usageError("--to %s is in the future", formatTime(to))
+			case !caps.History:
+				return failure(exitUnsupported, "%s keeps no message once it is finished, so it has no history to go back in", caps.Broker)
+			}
+			return nil
+		},
+		loss: func(topic string, stats []mq.GroupStats) string {
+			return fmt.Sprintf("This has group %s of topic %s handle all since %s again. It has %s, and skips those of them that came before.",
+				stats[0].Group, topic, formatTime(to), counted(stats[0].Ready, "ready message"))
+		},
+		remove: func(ctx context.Context, client *mq.Client, args []string) error {
+			if err := client.Rewind(ctx, args[0], args[1], to); err != nil {
+				return err
+			}
+			return a.printResult(map[string]time.Time{"rewound_to": to}, []string{"Rewound group " + args[1] + " to " + formatTime(to) + "."})
+		},
 	})
 }
 
 // deleteCommand has the kind spelt out, so that a script's missing argument cannot widen it.
 func (a *app) deleteCommand() *cobra.Command {
-	group := a.removal(&cobra.Command{
+	group := a.removalCommand(&cobra.Command{
 		Use:   "group TOPIC GROUP",
 		Short: "Delete a group with its messages, retries and dead letters",
 		Long:  "Delete a group with its messages, retries and dead letters.",
 		Args:  cobra.ExactArgs(2),
-	}, func(topic string, stats []mq.GroupStats) string {
+	}, removal{loss: func(topic string, stats []mq.GroupStats) string {
 		return fmt.Sprintf("This deletes group %s of topic %s, with %s.", stats[0].Group, topic, contents(stats[0]))
-	}, func(ctx context.Context, client *mq.Client, args []string) error {
+	}, remove: func(ctx context.Context, client *mq.Client, args []string) error {
 		if err := client.DeleteGroup(ctx, args[0], args[1]); err != nil {
 			return err
 		}
 		return a.printResult(map[string]string{"topic": args[0], "group": args[1]}, []string{"Deleted group " + args[1] + " of topic " + args[0] + "."})
-	})
+	}})
 
-	topic := a.removal(&cobra.Command{
+	topic := a.removalCommand(&cobra.Command{
 		Use:   "topic TOPIC",
 		Short: "Delete a topic with all its groups",
 		Long:  "Delete a topic with all its groups, and their messages, retries and dead letters.",
 		Args:  cobra.ExactArgs(1),
-	}, func(topic string, stats []mq.GroupStats) string {
+	}, removal{loss: func(topic string, stats []mq.GroupStats) string {
 		if len(stats) == 0 {
 			return fmt.Sprintf("This deletes topic %s, with any messages that wait for its first group.", topic)
 		}
@@ -107,27 +114,37 @@ func (a *app) deleteCommand() *cobra.Command {
 			lines = append(lines, fmt.Sprintf("  %s, with %s", s.Group, contents(s)))
 		}
 		return strings.Join(lines, "\n")
-	}, func(ctx context.Context, client *mq.Client, args []string) error {
+	}, remove: func(ctx context.Context, client *mq.Client, args []string) error {
 		if err := client.DeleteTopic(ctx, args[0]); err != nil {
 			return err
 		}
 		return a.printResult(map[string]string{"topic": args[0]}, []string{"Deleted topic " + args[0] + "."})
-	})
+	}})
 	return parentCommand("delete", "Delete a group or a topic", group, topic)
 }
 
-// removal has cmd say what would be lost of TOPIC [GROUP], ask, and then call remove.
-func (a *app) removal(cmd *cobra.Command, loss func(topic string, stats []mq.GroupStats) string,
-	remove func(ctx context.Context, client *mq.Client, args []string) error,
-) *cobra.Command {
+// removal is a change to TOPIC [GROUP] that loses messages.
+type removal struct {
+	check  func(*mq.Client) error // unless nil, refuses before anything is asked
+	loss   func(topic string, stats []mq.GroupStats) string
+	remove func(ctx context.Context, client *mq.Client, args []string) error
+}
+
+// removalCommand has cmd say what would be lost, ask, and then remove.
+func (a *app) removalCommand(cmd *cobra.Command, r removal) *cobra.Command {
 	var yes bool
 	addYesFlag(cmd, &yes)
 	cmd.Long += "\nIt says what would be lost and asks first, and refuses while members are connected."
 	cmd.RunE = a.action(func(ctx context.Context, args []string) error {
 		return a.connected(ctx, func(client *mq.Client) error {
+			if r.check != nil {
+				if err := r.check(client); err != nil {
+					return err
+				}
+			}
 			stats, err := withoutMembers(ctx, client, args[0], args[1:]...)
 			if err == nil {
-				err = a.confirm(ctx, yes, "%s%s", loss(args[0], stats), doubtAboutMembers(stats...))
+				err = a.confirm(ctx, yes, "%s%s", r.loss(args[0], stats), doubtAboutMembers(stats...))
 			}
 			if err == nil && !yes { // the question may have been open for long
 				_, err = withoutMembers(ctx, client, args[0], args[1:]...)
@@ -137,7 +154,7 @@ func (a *app) removal(cmd *cobra.Command, loss func(topic string, stats []mq.Gro
 			}
 			removing, cancel := context.WithTimeout(ctx, removalTimeout)
 			defer cancel()
-			return remove(removing, client, args)
+			return r.remove(removing, client, args)
 		})
 	})
 	return cmd

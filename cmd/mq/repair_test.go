@@ -41,6 +41,8 @@ func TestEveryCommandPicksTheSameDeadLetters(t *testing.T) {
 		"--error TIMEOUT":                 "a|c",
 		"--older-than 2d":                 "a|b",
 		"--newer-than 90m":                "c|d",
+		"--newer-than 2d23h":              "c|d",
+		"--newer-than 1W":                 "a|b|c|d",
 		"--id a --id d":                   "a|d",
 		"--error timeout --newer-than 1d": "c",
 		"--error stock -n 5":              "b",
@@ -78,6 +80,18 @@ func TestSummaryGroupsErrors(t *testing.T) {
 	}
 	equal(t, "kinds", len(kinds), maxErrorKinds+1)
 	equal(t, "the rest", *kinds[otherErrors], errorKind{Error: otherErrors, Count: 2 * maxErrorKinds})
+}
+
+func TestAnErrorCanBeCopiedFromTheSummary(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := agedDeadLetters(t)
+		s.group(mq.Message{ID: "e", Body: []byte("e")}).deadLetter(1, "two\nlines"+strings.Repeat(" and more", 30))
+		rows := strings.Split(s.dlq("summary").exits(exitOK).stdout, "\n")
+		for i, want := range []string{"a|c", "b", "d", "e"} {
+			shown := rows[i+1][strings.Index(rows[0], "ERROR"):]
+			equal(t, shown, sortedBodies(decode[messageJSON](s.run("dlq", "list", s.topic, "g", "--json", "--error", shown))), want)
+		}
+	})
 }
 
 func TestRepairKeepsToItsCount(t *testing.T) {

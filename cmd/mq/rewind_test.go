@@ -35,3 +35,11 @@ func TestRewindNeedsOneClearTime(t *testing.T) {
 	s.run("rewind", s.topic, "g", "--by", "1h", "--to", "2030-01-31T09:00:00Z").exits(exitUsage)
 	s.run("rewind", s.topic, "g", "--to", "2030-01-31 09:00").exits(exitUsage, "zone")
 }
+
+func TestRewindRefusesBeforeItAsks(t *testing.T) {
+	s := memShell(t).group()
+	for _, when := range []string{"--by=1h", "--to=2020-01-31T09:00:00Z"} {
+		s.run("rewind", s.topic, "g", when).exits(exitUnsupported, "no history")
+	}
+	s.run("rewind", s.topic, "g", "--to=2999-01-31T09:00:00Z").exits(exitUsage, "future")
+}
