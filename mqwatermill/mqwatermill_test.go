@@ -88,3 +88,23 @@ func TestOnlyANackCostsAnAttempt(t *testing.T) {
 	}
 	must(t, errors.Join(second.Close(), third.Close()))
 }
+
+func TestMessageContextIsTheHandlers(t *testing.T) {
+	type key string
+	client := open(t, "mem://"+mq.NewID(), mq.WithMiddleware(func(next mq.Handler) mq.Handler {
+		return mq.HandlerFunc(func(ctx context.Context, d *mq.Delivery) error {
+			return next.HandleMessage(context.WithValue(ctx, key("span"), "middleware's"), d)
+		})
+	}))
+	defer func() { must(t, client.Close()) }()
+	sub := mqwatermill.NewSubscriber(client, "test", mq.WithHandlerTimeout(time.Hour))
+	defer func() { must(t, sub.Close()) }()
+	messages, err := sub.Subscribe(context.WithValue(t.Context(), key("tenant"), "caller's"), "orders")
+	must(t, err)
+	must(t, mqwatermill.NewPublisher(client).Publish("orders", message.NewMessage("1", nil)))
+
+	ctx := (<-messages).Context()
+	if _, limited := ctx.Deadline(); !limited || ctx.Value(key("span")) != "middleware's" || ctx.Value(key("tenant")) != "caller's" {
+		t.Errorf("got a deadline: %v, and the values %v and %v", limited, ctx.Value(key("span")), ctx.Value(key("tenant")))
+	}
+}

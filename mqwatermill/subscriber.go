@@ -109,9 +109,9 @@ type output struct {
 }
 
 func (o *output) HandleMessage(attempt context.Context, d *mq.Delivery) error {
-	ctx, cancel := context.WithCancel(o.ctx)
+	ctx, cancel := context.WithCancel(messageContext{attempt, o.ctx})
 	defer cancel()
-	defer context.AfterFunc(attempt, cancel)()
+	defer context.AfterFunc(o.ctx, cancel)()
 
 	m := message.NewMessageWithContext(ctx, d.ID, d.Body)
 	maps.Copy(m.Metadata, d.Headers)
@@ -132,12 +132,26 @@ func (o *output) HandleMessage(attempt context.Context, d *mq.Delivery) error {
 	case <-m.Acked():
 		return nil
 	case <-m.Nacked():
-		if ctx.Err() == nil { // else it failed because it was cancelled
+		if ctx.Err() == nil && o.ctx.Err() == nil { // else it failed because it was cancelled
 			return errNacked
 		}
 	default:
 	}
 	return mq.Snooze(0)
+}
+
+// messageContext is the handler's, which has its deadline and what middleware has
+// added, such as a span. It also has the values of the call to Subscribe.
+type messageContext struct {
+	context.Context
+	subscribe context.Context
+}
+
+func (c messageContext) Value(key any) any {
+	if value := c.Context.Value(key); value != nil {
+		return value
+	}
+	return c.subscribe.Value(key)
 }
 
 func (o *output) send(ctx context.Context, draining <-chan struct{}, m *message.Message) bool {
