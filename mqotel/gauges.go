@@ -80,7 +80,7 @@ func seriesOf(broker []attribute.KeyValue, topic, group string) metric.Measureme
 func ObserveOutbox(store *mqsql.Store, name string, opts ...Option) (stop func()) {
 	g := &gauges{meter: newSettings(opts).meter()}
 	var (
-		messages  = g.count("mq.outbox.messages", "{message}", "Messages that are committed and not yet published.")
+		messages  = g.count("mq.outbox.messages", "{message}", "Messages that are committed, or due on a timer, and not yet published.")
 		held      = g.count("mq.outbox.held", "{message}", "Messages that failed, or wait behind one that did.")
 		oldestAge = g.age("mq.outbox.oldest_age", "How long the oldest message has waited.")
 		up        = g.up()

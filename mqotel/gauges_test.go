@@ -3,11 +3,13 @@ package mqotel_test
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"path/filepath"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
 	_ "modernc.org/sqlite"
 
 	"github.com/mq/mq"
@@ -156,4 +158,26 @@ func TestObserveOutbox(t *testing.T) {
 	r.ok(db.Close())
 	r.is(0, "mq.stats.up", "mq.outbox.name=shop")
 	r.lacks("mq.outbox.messages")
+}
+
+func TestEachOccurrenceOfAJobHasItsOwnTrace(t *testing.T) {
+	r := newRig(t, memURL())
+	db, err := sql.Open("sqlite", filepath.Join(t.TempDir(), "db")+"?_pragma=busy_timeout(30000)")
+	r.ok(err)
+	r.ok(mqsql.CreateTables(t.Context(), db, mqsql.SQLite))
+	store, err := mqsql.Open(t.Context(), db, mqsql.SQLite, mqsql.WithPublishMiddleware(mqotel.Outbox(r.options...)), mqsql.WithLogger(quiet))
+	r.ok(err)
+	seen := make(chan trace.SpanContext, 1)
+	r.subscribe("jobs", func(ctx context.Context, _ *mq.Delivery) error { seen <- trace.SpanContextFromContext(ctx); return nil })
+	ctx, stop := context.WithCancel(t.Context())
+	ended := make(chan error)
+	go func() { ended <- store.Relay(ctx, r.Client) }()
+	defer func() { stop(); r.ok(errors.Join(<-ended, db.Close())) }()
+
+	r.ok(store.SetTimer(r.root("checkout"), db, "once", "jobs", mq.Message{}))
+	r.expect(seen, "checkout", "create jobs", "send jobs", "process jobs")
+	r.ok(store.SetPeriodic(r.root("start-up"), db, "report", "@yearly", "jobs", mq.Message{}))
+	_, err = store.MoveTimer(t.Context(), db, "report", time.Now())
+	r.ok(err)
+	r.expect(seen, "send jobs", "process jobs")
 }

@@ -21,6 +21,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/internal/origin"
 )
 
 const scope = "github.com/mq/mq/mqotel"
@@ -95,6 +96,9 @@ func Instrument(opts ...Option) mq.Option {
 func Outbox(opts ...Option) mq.PublishMiddleware {
 	t := newSettings(opts).tracer()
 	return func(ctx context.Context, topic string, msg *mq.Message) (func(error), error) {
+		if origin.Of(ctx, msg.ID).Periodic { // or every occurrence, for years, would join one trace
+			return nil, nil
+		}
 		topic = printable(topic)
 		ctx, span := t.startProducer(ctx, "create "+topic, msg,
 			semconv.MessagingOperationName("create"), semconv.MessagingOperationTypeCreate, semconv.MessagingDestinationName(topic))

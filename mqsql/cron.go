@@ -2,6 +2,9 @@ package mqsql
 
 import (
 	"errors"
+	"fmt"
+	"regexp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -24,12 +27,46 @@ func normalCron(expression string) string {
 	return "CRON_TZ=UTC " + expression
 }
 
+var (
+	cronStep      = regexp.MustCompile(`/(\d+)`)
+	sundayAsSeven = regexp.MustCompile(`(?i)^(?:7|7-7|([1-6]|mon|tue|wed|thu|fri|sat)-(?:7|sun))$`)
+)
+
+// parseCron reads a normal expression. It adds Sunday as the end of the week, which
+// crontab has, and refuses what the parser would take to mean something else.
+func parseCron(expression string) (cron.Schedule, error) {
+	zone, rest, _ := strings.Cut(expression, " ")
+	if _, name, _ := strings.Cut(zone, "="); name == "" || name == "Local" {
+		return nil, errors.New("its zone needs a name that means the same on every host, such as Europe/Berlin")
+	}
+	fields := strings.Fields(rest)
+	if len(fields) == 5 || len(fields) == 6 {
+		for i, values := range []int{60, 60, 24, 31, 12, 7}[6-len(fields):] {
+			for _, found := range cronStep.FindAllStringSubmatch(fields[i], -1) {
+				if step, _ := strconv.Atoi(found[1]); step > values {
+					return nil, fmt.Errorf(`the step of %q is longer than its field; write such a period as "@every 90m"`, fields[i])
+				}
+			}
+		}
+		days := strings.Split(fields[len(fields)-1], ",")
+		for i, day := range days {
+			if found := sundayAsSeven.FindStringSubmatch(day); found != nil {
+				if days[i] = "0"; found[1] != "" {
+					days[i] += "," + found[1] + "-6"
+				}
+			}
+		}
+		fields[len(fields)-1] = strings.Join(days, ",")
+	}
+	return cronParser.Parse(zone + " " + strings.Join(fields, " "))
+}
+
 // nextOccurrence returns the first time of a normal expression that is later than after.
 func nextOccurrence(expression string, after time.Time) (next time.Time, err error) {
 	if len(expression) > maxCronSize {
 		return next, errors.New("it is longer than 700 bytes")
 	}
-	schedule, err := cronParser.Parse(expression + " ") // it panics on a zone with no space after it
+	schedule, err := parseCron(expression)
 	if err != nil {
 		return next, err
 	}
@@ -42,7 +79,7 @@ func nextOccurrence(expression string, after time.Time) (next time.Time, err err
 		next = after.Truncate(schedule.Delay).Add(schedule.Delay) // so that a late firing shifts no later one
 	case *cron.SpecSchedule:
 		if schedule.Hour&everyHour == everyHour {
-			next = schedule.Next(after)
+			next = nextByRealTime(*schedule, after)
 		} else {
 			next = nextByWallClock(*schedule, after)
 		}
@@ -51,6 +88,23 @@ func nextOccurrence(expression string, after time.Time) (next time.Time, err err
 		return next, errors.New("it names no time in the next five years")
 	}
 	return next, nil
+}
+
+// nextByRealTime takes the zone's offsets one at a time. Given the zone itself, the
+// parser's Next passes over the whole of a day that has no midnight.
+func nextByRealTime(schedule cron.SpecSchedule, after time.Time) time.Time {
+	for from := after.In(schedule.Location).Add(time.Nanosecond); ; {
+		schedule.Location = time.FixedZone(from.Zone())
+		next := schedule.Next(from.Add(-time.Nanosecond))
+		_, change := from.ZoneBounds()
+		if !change.IsZero() && !change.After(from) { // as on the last day of a leap year
+			change = from.Add(time.Hour)
+		}
+		if change.IsZero() || next.Before(change) {
+			return next
+		}
+		from = change
+	}
 }
 
 // nextByWallClock fires each time of day once. The parser's own Next drops a time

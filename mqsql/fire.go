@@ -14,8 +14,9 @@ const (
 	// unreadableWait puts off a periodic job whose expression this process cannot read.
 	unreadableWait = time.Minute
 
-	// Both read only the front of the index, however many timers are pending.
+	// These read only the front of the index, however many timers are pending.
 	selectFirstDue = "SELECT MIN(due_at), {now} FROM {timers}"
+	countDue       = "SELECT COUNT(*), {now} - MIN(due_at) FROM {timers} {by due} WHERE due_at <= {now}"
 	selectDue      = "SELECT name, cron, due_at FROM {timers} {by due} WHERE due_at <= ? ORDER BY due_at LIMIT ? {skip locked}"
 )
 

@@ -9,9 +9,9 @@ import (
 	"github.com/mq/mq"
 )
 
-// Backlog is what waits in the outbox.
+// Backlog is what waits in the outbox, and in timers that are due.
 type Backlog struct {
-	// Messages have been committed and not yet published.
+	// Messages have been committed, or have fallen due, and are not yet published.
 	Messages int64
 	// Held are those among them that failed, or wait behind one that did.
 	Held int64
@@ -19,15 +19,24 @@ type Backlog struct {
 	Age time.Duration
 }
 
-// Backlog counts the outbox, by reading all of it.
+// Backlog counts the outbox, by reading all of it. With the timers that are due, it
+// also shows that no relay runs for a service that has only those.
 func (s *Store) Backlog(ctx context.Context) (Backlog, error) {
 	var b Backlog
-	var age sql.NullInt64
-	err := s.queryRow(ctx, "SELECT COUNT(*), COUNT(NULLIF(hold, 0)), {now} - MIN(enqueued_at) FROM {outbox}").Scan(&b.Messages, &b.Held, &age)
+	var due int64
+	var age, dueAge sql.NullInt64
+	hasTimers, err := s.isMigrated(ctx)
+	if hasTimers { // first, so that one that fires meanwhile is not missed
+		err = s.queryRow(ctx, countDue).Scan(&due, &dueAge)
+	}
+	if err == nil {
+		err = s.queryRow(ctx, "SELECT COUNT(*), COUNT(NULLIF(hold, 0)), {now} - MIN(enqueued_at) FROM {outbox}").Scan(&b.Messages, &b.Held, &age)
+	}
 	if err != nil {
 		return Backlog{}, fmt.Errorf("mqsql: count the outbox: %w", err)
 	}
-	b.Age = time.Duration(max(age.Int64, 0)) * time.Millisecond
+	b.Messages += due
+	b.Age = time.Duration(max(age.Int64, dueAge.Int64, 0)) * time.Millisecond
 	return b, nil
 }
 

@@ -10,6 +10,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/internal/origin"
 )
 
 // maxTimerName leaves room for a time in the ID of a periodic job's message.
@@ -49,7 +50,8 @@ func (s *Store) SetPeriodic(ctx context.Context, tx Execer, name, expression, to
 	if t.due, err = nextOccurrence(t.cron, time.Now()); err != nil {
 		return fmt.Errorf("%w: the cron expression %q: %w", mq.ErrInvalid, expression, err)
 	}
-	return s.setTimer(ctx, tx, t, row{topic: topic, msg: msg})
+	msg.ID = mq.NewID() // for the middleware alone
+	return s.setTimer(origin.With(ctx, origin.Origin{ID: msg.ID, Periodic: true}), tx, t, row{topic: topic, msg: msg})
 }
 
 // MoveTimer changes when a timer, or a periodic job's next occurrence, is due. It
@@ -123,4 +125,4 @@ func checkTimerName(name string) error {
 	return require(name != "" && len(name) <= maxTimerName && utf8.ValidString(name), "a timer's name is 1 to 200 bytes of UTF-8")
 }
 
-func ceilMilli(t time.Time) int64 { return t.Add(time.Millisecond - 1).UnixMilli() }
+func ceilMilli(t time.Time) int64 { return max(t.Add(time.Millisecond-1).UnixMilli(), 0) }

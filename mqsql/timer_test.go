@@ -92,6 +92,18 @@ func TestTimerArrivesWholeAndNotEarly(t *testing.T) {
 	})
 }
 
+func TestBacklogShowsTimersThatNoRelayFires(t *testing.T) {
+	on(t, dialects, func(r *rig) {
+		r.setTimer(r.db, "later", time.Hour)
+		r.must(r.store.SetTimer(r.Context(), r.db, "overdue", "orders", mq.Message{DeliverAt: time.Now().Add(-time.Hour)}))
+		r.enqueue("orders", mq.Message{})
+		backlog, err := r.store.Backlog(r.Context())
+		if r.must(err); backlog.Messages != 2 || backlog.Held != 0 || backlog.Age.Round(time.Hour) != time.Hour {
+			r.Errorf("got %+v", backlog)
+		}
+	})
+}
+
 func TestLockedTimerHoldsUpNoOther(t *testing.T) {
 	on(t, servers, func(r *rig) {
 		r.setTimer(r.db, "locked", 0)
@@ -186,7 +198,10 @@ func TestBadTimersAreRefused(t *testing.T) {
 			r.store.SetTimer(r.Context(), r.db, "a", "orders", mq.Message{Delay: -1}),
 			r.store.SetPeriodic(r.Context(), r.db, "a", "@daily", "orders", mq.Message{ID: "1"}),
 		}
-		for _, expression := range []string{"", "TZ=UTC", "CRON_TZ=Mars/Olympus @daily", "* * *", "0 0 30 2 *", "@every 10ms", "@every -1h"} {
+		for _, expression := range []string{
+			"", "TZ=UTC", "CRON_TZ=Mars/Olympus @daily", "* * *", "0 0 30 2 *", "@every 10ms", "@every -1h",
+			"CRON_TZ= @daily", "TZ=Local @daily", "*/90 * * * *", "0 0 */36 * * *", "TZ=Europe/Berlin 0 * 30 2 *",
+		} {
 			errs = append(errs, r.store.SetPeriodic(r.Context(), r.db, "a", expression, "orders", mq.Message{}))
 		}
 		for i, err := range errs {
@@ -213,17 +228,19 @@ func TestPendingTimersAreNotRead(t *testing.T) {
 			name, explain, indexed = "CAST(n AS BLOB)", "EXPLAIN QUERY PLAN ", `SEARCH \S+ USING (COVERING )?INDEX`
 		}
 		r.exec("INSERT INTO @.mq_timers SELECT " + name + ", due_at + n, cron, topic, message_id, message_key, tag, headers, body FROM @.mq_timers, @.effects")
+		r.must(r.store.SetTimer(r.Context(), r.db, "due", "orders", mq.Message{ID: "due", DeliverAt: time.Now().Add(-time.Minute)}))
 		if r.dialect == mqsql.Postgres {
 			r.exec("ANALYZE @.mq_timers")
 		}
-		for _, plan := range []string{r.text(explain + r.store.SelectFirstDue()), r.text(explain+r.store.SelectDue(), time.Now().UnixMilli(), 500)} {
+		for _, plan := range []string{
+			r.text(explain + r.store.SelectFirstDue()), r.text(explain + r.store.CountDue()), r.text(explain+r.store.SelectDue(), time.Now().UnixMilli(), 500),
+		} {
 			if !regexp.MustCompile(indexed).MatchString(plan) || regexp.MustCompile(`Sort|filesort|TEMP B-TREE`).MatchString(plan) {
 				r.Errorf("the plan is %s", plan)
 			}
 		}
 		p := &recorder{}
 		r.relay(r.store, p)
-		r.setTimer(r.db, "due", 0)
 		r.awaitPublished(p, 1)
 		r.wantIDs(p, "", "due")
 		r.wantCount("mq_timers", pending+1)

@@ -19,6 +19,8 @@ type Origin struct {
 	Timestamp time.Time
 	// Token, unless empty, is the token of the message's transaction. It is unique.
 	Token string
+	// Periodic says that the message is only the pattern of a job's occurrences.
+	Periodic bool
 	// Chain, unless nil, ties the message to the earlier ones of its key.
 	Chain *Chain
 }
