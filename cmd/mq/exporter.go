@@ -44,9 +44,10 @@ It asks for no password, so it listens on loopback unless --listen says otherwis
 }
 
 func (a *app) export(ctx context.Context, client *mq.Client, names []string, listen string) error {
-	// An outage is for the metrics to show, but a mistake will not pass by itself.
+	// An outage is for the metrics to show, as is trouble with a topic that nobody named.
+	// A mistake in a name or in the URL will not pass by itself.
 	for _, entry := range overview.Count(ctx, client, names) {
-		if entry.Err != nil && exitCode(entry.Err) != exitUnavailable {
+		if asked := len(names) > 0 || entry.Topic == ""; asked && entry.Err != nil && exitCode(entry.Err) != exitUnavailable {
 			return entry.Err
 		}
 	}

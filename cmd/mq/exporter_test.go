@@ -22,6 +22,7 @@ import (
 	_ "modernc.org/sqlite"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/origin"
 	"github.com/mq/mq/internal/testbroker"
 	"github.com/mq/mq/mqotel"
@@ -46,6 +47,36 @@ func get(t *testing.T, url string) []byte {
 	must(t, err)
 	equal(t, "status", response.StatusCode, http.StatusOK)
 	return page
+}
+
+// secretTopicConn is the in-memory broker for an account that may not count one topic.
+type secretTopicConn struct {
+	driver.Conn
+	driver.Inspector
+	driver.Administrator
+}
+
+var registerSecretTopic = disguiseMem("secrettopic", func(conn driver.Conn) driver.Conn {
+	return secretTopicConn{conn, conn.(driver.Inspector), conn.(driver.Administrator)}
+})
+
+func (c secretTopicConn) Groups(ctx context.Context, topic string) ([]string, error) {
+	if topic == "secret" {
+		return nil, mq.ErrDenied
+	}
+	return c.Inspector.Groups(ctx, topic)
+}
+
+func TestExporterServesBesideATopicThatItCannotCount(t *testing.T) {
+	registerSecretTopic()
+	s := memShell(t).group()
+	must(t, s.client.EnsureGroup(t.Context(), "secret", "g"))
+	s.url = strings.Replace(s.url, "mem", "secrettopic", 1)
+	s.run("exporter", "secret", "--listen", "127.0.0.1:0").exits(exitDenied)
+	page := get(t, "http://"+s.exporter()+"/metrics")
+	if !regexp.MustCompile(`(?ms)^mq_group_ready\{.*^mq_stats_up\{messaging_destination_name="secret",[^\n]*\} 0$`).Match(page) {
+		t.Errorf("got:\n%s", page)
+	}
 }
 
 func TestExporter(t *testing.T) {

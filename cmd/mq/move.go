@@ -105,6 +105,11 @@ func (a *app) move(ctx context.Context, from, to *mq.Client, topic, group string
 			return err
 		}
 		source = mq.DeadLetterTopic(topic, group)
+		if _, err := from.Stats(ctx, topic, group); errors.Is(err, mq.ErrNotFound) {
+			if dead, deadErr := from.Stats(ctx, source, group); deadErr != nil || dead[0].Ready == 0 { // they may outlive their group
+				return err
+			}
+		}
 	}
 	var soFar atomic.Int64
 	opts := []mq.MoveOption{mq.MoveProgress(func(n int) { soFar.Store(int64(n)) })}

@@ -92,6 +92,14 @@ func TestRedriveNamesAnAbsentIDBesideARepeatedOne(t *testing.T) {
 	})
 }
 
+func TestMoveOfDeadLettersRefusesAnUnknownGroup(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		from, to := memShell(t).group(), memShell(t)
+		from.run("move", from.topic, "h", "--dead-letters", "--to", to.url).exits(exitNotFound, `did you mean "g"`)
+		from.run("move", from.topic, "g", "--dead-letters", "--to", to.url).exits(exitOK, "Moved 0")
+	})
+}
+
 func TestMoveFailsWhileAMemberHoldsAMessage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		from, release := memShell(t).group(mq.Message{}), make(chan struct{})
