@@ -3,10 +3,10 @@ package nats
 import (
 	"context"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 func (c *conn) Topics(ctx context.Context) ([]string, error) {
@@ -89,40 +89,70 @@ func (a api) countSchedules(ctx context.Context, g *group, reader string) (int, 
 	return a.countSubjects(ctx, g.stream, g.schedules(reader)+"*")
 }
 
+// maxReadAhead is how many messages a cursor asks for at once.
+const maxReadAhead = 32
+
 // cursor reads a consumer's messages straight from its stream, oldest first.
 type cursor struct {
 	consumer
-	after   uint64
-	filters []string
-	heads   []*message // the next of each filter, where it has been read
+	filters []*filterCursor
+}
+
+type filterCursor struct {
+	filter string
+	from   uint64     // the first sequence that has not been read
+	width  int        // of the next read; 0 at the end
+	ahead  []*message // read, and not returned yet
 }
 
 func (c consumer) cursorAfter(sequence uint64) *cursor {
-	filters := slices.Clone(filtersOf(&c.Config))
+	filters, from := filtersOf(&c.Config), &cursor{consumer: c}
 	if len(filters) == 0 {
 		filters = []string{">"}
 	}
-	return &cursor{c, max(sequence+1, c.Config.OptStartSeq) - 1, filters, make([]*message, len(filters))}
+	for _, filter := range filters {
+		from.filters = append(from.filters, &filterCursor{filter: filter, from: max(sequence+1, c.Config.OptStartSeq), width: 1})
+	}
+	return from
 }
 
 // next returns nil at the end of the stream as it was when it was looked up.
-func (a api) next(ctx context.Context, c *cursor) (first *message, err error) {
-	for i := len(c.filters) - 1; i >= 0; i-- {
-		if c.heads[i] == nil || c.heads[i].Sequence <= c.after {
-			if c.heads[i], err = a.getMessage(ctx, c.Stream, fmt.Sprintf(`{"seq":%d,"next_by_subj":%q}`, c.after+1, c.filters[i])); err != nil {
+func (a api) next(ctx context.Context, c *cursor) (*message, error) {
+	var first *filterCursor
+	for _, f := range c.filters {
+		if len(f.ahead) == 0 && f.width > 0 {
+			if err := a.readAhead(ctx, c.consumer, f); err != nil {
 				return nil, err
 			}
 		}
-		if head := c.heads[i]; head == nil || head.Sequence > c.stream.CachedInfo().State.LastSeq {
-			c.filters, c.heads = slices.Delete(c.filters, i, i+1), slices.Delete(c.heads, i, i+1)
-		} else if first == nil || head.Sequence < first.Sequence {
-			first = head
+		if len(f.ahead) > 0 && (first == nil || f.ahead[0].Sequence < first.ahead[0].Sequence) {
+			first = f
 		}
 	}
-	if first != nil {
-		c.after = first.Sequence
+	if first == nil {
+		return nil, nil
 	}
-	return first, nil
+	m := first.ahead[0]
+	first.ahead = first.ahead[1:]
+	return m, nil
+}
+
+// readAhead asks for the next match from several sequences at once, and for more next
+// time if they lie close together.
+func (a api) readAhead(ctx context.Context, c consumer, f *filterCursor) error {
+	found := make([]*message, f.width)
+	err := driverkit.Each(found, func(i int, _ *message) (err error) {
+		found[i], err = a.getMessage(ctx, c.Stream, fmt.Sprintf(`{"seq":%d,"next_by_subj":%q}`, f.from+uint64(i), f.filter))
+		return err
+	})
+	size := 0
+	for _, m := range found {
+		if m != nil && m.Sequence >= f.from && m.Sequence <= c.stream.CachedInfo().State.LastSeq {
+			f.ahead, f.from, size = append(f.ahead, m), m.Sequence+1, max(size, len(m.Data))
+		}
+	}
+	f.width = min(2*len(f.ahead), maxReadAhead, max(maxPullBytes/(size+1), 1))
+	return err
 }
 
 // unfinished returns a cursor for what a group has still to finish.
@@ -134,10 +164,10 @@ func (a api) unfinished(ctx context.Context, g *group, c consumer) (*cursor, err
 		return c.cursorAfter(c.Delivered.Stream), nil
 	}
 	delivered := c.cursorAfter(c.AckFloor.Stream)
-	for stored := 0; stored <= c.NumAckPending; stored++ {
-		if a.cfg.TraitsOf(g.topic.name).OneGroup {
-			return delivered, nil
-		}
+	if a.cfg.TraitsOf(g.topic.name).OneGroup {
+		return delivered, nil
+	}
+	for range c.NumAckPending + 1 {
 		if m, err := a.next(ctx, delivered); err != nil || m == nil || m.Sequence > c.Delivered.Stream {
 			return c.cursorAfter(c.AckFloor.Stream), err
 		}
