@@ -49,6 +49,7 @@ type api struct {
 
 // call runs work, and classifies its error. It returns when ctx ends, even while the
 // client is stuck in a write, and when one request goes unanswered for the write timeout.
+// work may then still be running, so it must share no variable that the caller changes.
 func call[T any](ctx context.Context, c *conn, doing string, work func(context.Context, api) (T, error)) (none T, err error) {
 	s, err := c.link.Get(ctx)
 	if err != nil {

@@ -27,8 +27,9 @@ func (r *receiver) keepPrivate(ctx context.Context) {
 		if !trims {
 			continue
 		}
+		after := trimmed
 		through, err := call(ctx, r.conn, "trim topic "+r.intake.Topic, func(ctx context.Context, a api) (uint64, error) {
-			return a.trim(ctx, r.group.layout, trimmed)
+			return a.trim(ctx, r.group.layout, after)
 		})
 		if errors.Is(err, driver.ErrDenied) {
 			r.conn.cfg.Logger.Warn("mq: a topic with only broadcast subscribers will grow", "topic", r.intake.Topic, "error", err)
