@@ -25,7 +25,7 @@ services:
       test: wget -q -O /dev/null http://127.0.0.1:18151/ping
 
   rabbit:
-    image: rabbitmq:${RABBITMQ_VERSION:-4.2.5}
+    image: rabbitmq:${RABBITMQ_VERSION:-4.2.5}-management
     hostname: rabbit
     environment:
       RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS: +sbwt none +sbwtdcpu none +sbwtdio none
@@ -36,6 +36,7 @@ services:
     stop_grace_period: 60s
     ports:
       - "127.0.0.1:18672:5672"
+      - "127.0.0.1:18673:15672"
     healthcheck:
       <<: *health
       # Not rabbitmq-diagnostics: run as root too early, it leaves a cookie that the server cannot read.

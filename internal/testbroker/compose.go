@@ -21,7 +21,7 @@ type compose struct{}
 // composeURLs has the ports that docker-compose.yml publishes.
 var composeURLs = map[Name]string{
 	NSQ:      "nsq://127.0.0.1:18150?nsqd_http=127.0.0.1:18151",
-	Rabbit:   rabbitURL("amqp", "127.0.0.1:18672"),
+	Rabbit:   rabbitURL("amqp", "127.0.0.1:18672") + "?management=127.0.0.1:18673",
 	Rocket:   "rocketmq://127.0.0.1:18876",
 	NATS:     "nats://127.0.0.1:18222",
 	Kafka:    "kafka://127.0.0.1:18092",

@@ -88,11 +88,11 @@ func (l local) describe(ctx context.Context, name Name) (nodes []*Node, url stri
 		}
 		return []*Node{n.Node}, n.URL + "?nsqd_http=" + n.HTTPAddr, nil
 	case Rabbit:
-		epmd, rabbits, err := newRabbits(ctx, place, 1, RabbitOptions{})
+		epmd, rabbits, err := newRabbits(ctx, place, 1, RabbitOptions{Management: true})
 		if err != nil {
 			return nil, "", err
 		}
-		return []*Node{epmd, rabbits[0].Node}, rabbits[0].URL, nil
+		return []*Node{epmd, rabbits[0].Node}, rabbits[0].URL + "?management=" + rabbits[0].ManagementAddr, nil
 	case Rocket:
 		if version := askedVersion("ROCKETMQ_VERSION"); isRocket4(version) {
 			progressf("notice: RocketMQ %s listens on every network interface when it is run as shipped; "+

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -62,7 +63,11 @@ func newService(t *testing.T, broker testbroker.Name) *service {
 func (s *service) start(v version) *process {
 	s.Helper()
 	p := start(s.T, v)
-	p.do("Open", s.url)
+	url := s.url
+	if v == released { // which has no key for the management plugin
+		url, _, _ = strings.Cut(url, "?management=")
+	}
+	p.do("Open", url)
 	s.processes = append(s.processes, p)
 	return p
 }
