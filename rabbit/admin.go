@@ -49,12 +49,19 @@ func (c *conn) DeleteGroup(ctx context.Context, group driver.Address) error {
 	if p.theirs {
 		return errTheirs(group.Topic)
 	}
+	switch stats, err := c.Stats(ctx, group); {
+	case err != nil:
+		return err
+	case stats.Members < 0: // which mq lets pass
+		return fmt.Errorf("%w: group %q of topic %q has connected consumers; stop them first", driver.ErrInvalid, group.Group, group.Topic)
+	}
 	if _, err := c.Purge(ctx, group); err != nil {
 		return err
 	}
 	relay, _ := p.relay()
+	t := p.tally()
 	marker, _ := c.modeMarker(driver.Intake{Address: group})
-	return c.delete(ctx, []string{marker.name}, []string{relay, tokenName(p.queue), p.queue})
+	return c.delete(ctx, []string{marker.name, t.marker.name}, []string{relay, t.queue.name, presenceQueue(p).name, tokenName(p.queue), p.queue})
 }
 
 func (c *conn) DeleteTopic(ctx context.Context, topic string) error {
@@ -73,8 +80,9 @@ func (c *conn) DeleteTopic(ctx context.Context, topic string) error {
 		return fmt.Errorf("%w: topic %q", driver.ErrNotFound, topic)
 	}
 	relay, _ := p.relay()
-	if backlog := backlogName(p.name); err == nil {
-		err = c.delete(ctx, []string{backlog, broadcastIn(p), broadcastOut(p), labelExchange(p).name}, []string{relay, backlog, broadcastName(p)})
+	if backlog, t := backlogName(p.name), p.tally(); err == nil {
+		err = c.delete(ctx, []string{backlog, broadcastIn(p), broadcastOut(p), labelExchange(p).name, t.marker.name},
+			[]string{relay, t.queue.name, backlog, broadcastName(p)})
 	}
 	if err == nil {
 		err = c.delete(ctx, []string{p.exchange}, nil)

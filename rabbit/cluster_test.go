@@ -128,31 +128,41 @@ func TestClusterLosesNodesButNoMessage(t *testing.T) {
 // A quorum queue keeps what a cancelled consumer holds for as long as its node is down.
 func orderOutlivesAMembersNode(t *testing.T, nodes []*testbroker.RabbitNode) {
 	c := open(t, nodes[0].URL)
+	ensured, created := fillGroup(t, nodes[0].URL, 100), driver.Address{Topic: uniqueName(), Group: "g"}
+	_, creator, _ := receive(t, nodes[0].URL, driver.Intake{Address: created, Mode: driver.Ordered, Window: 1})
+	must(t, creator.Close(t.Context()))
+	messages, ids := numbered(100)
+	publish(t, c, created.Topic, messages...)
+	groups := []driver.Address{created, ensured}
 	if version := c.Capabilities().Version; strings.HasPrefix(version, "3.10.") || version == "3.11.0" {
-		return // see docs/rabbitmq.md
+		groups = groups[:1] // see docs/rabbitmq.md
 	}
-	intake := driver.Intake{Address: fillGroup(t, nodes[0].URL, 100), Mode: driver.Ordered, Window: 1}
-	_, r, doomed := receive(t, nodes[2].URL, intake)
-	held := doomed.take(1)
-	r.SetWindow(40)
-	doomed.take(39)
-	r.SetWindow(2)
-	r.Ack(held)
+	for _, group := range groups {
+		_, r, doomed := receive(t, nodes[2].URL, driver.Intake{Address: group, Mode: driver.Ordered, Window: 1})
+		held := doomed.take(1)
+		r.SetWindow(40)
+		doomed.take(39)
+		r.SetWindow(2)
+		r.Ack(held)
+		doomed.doomed.Store(true)
+	}
 	time.Sleep(3 * time.Second) // a quorum queue may not survive a kill just after its creation
-	doomed.doomed.Store(true)
 	must(t, nodes[2].Kill())
 
-	attempts := subscribe(t, c, intake.Topic, "g", nil, mq.WithOrdering())
-	_, ids := numbered(100)
-	expectIDs(t, attempts, ids[1:]...)
+	attempts := map[string]<-chan *mq.Delivery{}
+	for _, group := range groups {
+		attempts[group.Topic] = subscribe(t, c, group.Topic, "g", nil, mq.WithOrdering())
+		expectIDs(t, attempts[group.Topic], ids[1:]...)
+	}
 
-	// The node comes back, and its consumer with it, while messages flow.
+	// The node comes back, and its consumers with it, while messages flow.
 	started := make(chan error, 1)
 	go func() { started <- nodes[2].Start() }()
 	for after := 0; after < 20; after += len(started) {
-		messages, ids := numbered(50)
-		publish(t, c, intake.Topic, messages...)
-		expectIDs(t, attempts, ids...)
+		for topic, handled := range attempts {
+			publish(t, c, topic, messages[:50]...)
+			expectIDs(t, handled, ids[:50]...)
+		}
 	}
 	must(t, <-started)
 }

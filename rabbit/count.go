@@ -1,6 +1,7 @@
 package rabbit
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -77,24 +78,41 @@ func (c *conn) Stats(ctx context.Context, group driver.Address) (driver.Stats, e
 	if err == nil && p.theirs {
 		err = c.vetQueue(ctx, w, p.queue)
 	}
-	members := state.Consumers                     // before a recount adds its own
-	if err == nil && isBlank(state) && !p.theirs { // a passing consumer could make theirs delete itself
+	consumers := state.Consumers                   // before a recount adds its own
+	if err == nil && isBlank(state) && !p.theirs { // a passing consumer could disturb theirs
 		state, err = c.recount(ctx, w, p.queue)
 	}
 	var inherited int
 	if err == nil {
 		inherited, err = c.countInheritance(ctx, w, group)
 	}
-	stats := driver.Stats{Ready: int64(state.Messages + inherited), InFlight: -1, Delayed: -1, Members: int64(members)}
+	stats := driver.Stats{Ready: int64(state.Messages + inherited), InFlight: -1, Members: int64(consumers)}
+	if consumers > 1 { // a member may have several
+		stats.Members = -1
+	}
+	if err == nil {
+		stats.Delayed, err = c.countDelayed(ctx, w, group)
+	}
 	if err == nil && c.management != nil {
 		err = c.refine(ctx, p.queue, &stats)
 	}
-	if err == nil { // each member of an ordered group waits for its token
-		if token, err := w.Inspect(ctx, tokenName(p.queue)); err == nil && token.Consumers > 0 {
-			stats.Members = int64(token.Consumers)
-		}
+	if err == nil && !p.theirs {
+		stats.Members = cmp.Or(c.countMembers(ctx, w, p), stats.Members)
+	}
+	if stats.Members == 0 && !p.theirs { // and so what the plugin still shows has gone back
+		stats.InFlight = 0
 	}
 	return stats, classify(err)
+}
+
+// countMembers counts those that show their presence or, in an ordered group, wait for its token.
+func (c *conn) countMembers(ctx context.Context, w *wire.Conn, group place) int64 {
+	for _, name := range []string{presenceQueue(group).name, tokenName(group.queue)} {
+		if state, _ := c.inspect(ctx, w, name); state.Consumers > 0 {
+			return int64(state.Consumers)
+		}
+	}
+	return 0
 }
 
 // recount replaces a blank count by a true one.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"flag"
 	"log/slog"
 	"strings"
 	"testing"
@@ -19,6 +20,12 @@ import (
 const waitLimit = time.Minute
 
 var errDeclined = errors.New("card declined")
+
+// TestMain lets more tests run at once than there are cores, as they mostly wait.
+func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "10") // the command line comes later, and wins
+	m.Run()
+}
 
 // sharedURL does not name the management plugin.
 func sharedURL(t *testing.T) string {

@@ -3,6 +3,7 @@ package rabbit
 import (
 	"cmp"
 	"log/slog"
+	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -25,6 +26,8 @@ const (
 	dueName    = ladderName + "/due"
 
 	quorum = "quorum"
+	// orderedLength marks an [orderedQueue].
+	orderedLength = int64(1e15)
 
 	priorityArg            = "x-priority"
 	consumerTimeoutArg     = "x-consumer-timeout"
@@ -90,6 +93,9 @@ func (l *layout) topic(topic string) place {
 	}}
 }
 
+// stem is p's name with no ":", so that a policy for a group does not match what is named after it.
+func (p place) stem() string { return strings.ReplaceAll(p.name, ":", "/") }
+
 // bind returns what makes a queue receive the topic at p.
 func (p place) bind(queue string) (bindings []resource) {
 	for _, key := range p.bindings {
@@ -109,6 +115,24 @@ func (l *layout) queue(name string, args amqp.Table) queue {
 		}
 	}
 	return queue{name: name, args: l.withTimeout(args), differences: l.log}
+}
+
+// orderedQueue returns the queue that an ordered group is created with, in place of plain.
+//
+// When a node comes back, a quorum queue for a moment gives messages to the consumers
+// that died with it. Until then it keeps what the cancelled ones held. With a single active
+// consumer it does neither. That cannot be set later, so plain is used if it exists.
+//
+// The length is no limit. It is the first difference that the broker reports, and one
+// that every release accepts.
+func orderedQueue(plain queue) queue {
+	if plain.args["x-queue-type"] != quorum {
+		return plain
+	}
+	q := plain
+	q.args, q.otherwise = maps.Clone(plain.args), &plain
+	q.args["x-single-active-consumer"], q.args["x-max-length"] = true, orderedLength
+	return q
 }
 
 // withTimeout lifts the broker's consumer timeout, which no client can read. It
@@ -242,8 +266,8 @@ func (p place) relay() (name string, needs []resource) {
 	if p.theirs { // they expect their own routing key
 		q = waitingRoom(p.name, 0, p.exchange)
 		q.args["x-dead-letter-routing-key"] = p.key
-	} else { // with no ":" in its name, a policy for the group does not match it
-		q = waitingRoom(dueName+"/"+strings.ReplaceAll(p.name, ":", "/"), 0, dueName)
+	} else {
+		q = waitingRoom(dueName+"/"+p.stem(), 0, dueName)
 		q.args["x-dead-letter-routing-key"], q.mustBeSeen = ladder.Path{}.Key(ladder.Word(p.name)), true
 	}
 	return q.name, []resource{q, dueExchange(), binding{from: dueName, to: q.name, key: arrivalsAt(q.name)}}

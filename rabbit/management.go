@@ -138,12 +138,10 @@ func (c *conn) refine(ctx context.Context, queue string, stats *driver.Stats) er
 	for _, consumer := range details.Consumers {
 		channels[string(consumer.Channel)] = true
 	}
-	if len(channels) > 0 && stats.Members > 0 {
-		stats.Members = min(stats.Members, int64(len(channels)))
+	if len(channels) > 0 && stats.Members < 0 {
+		stats.Members = int64(len(channels))
 	}
-	if stats.Members == 0 { // and so what the plugin still shows has gone back
-		stats.InFlight = 0
-	} else if details.InFlight != nil {
+	if details.InFlight != nil {
 		stats.InFlight = *details.InFlight
 	}
 	return nil

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -37,6 +38,7 @@ type member struct {
 	inbox  driver.Inbox
 
 	ordered      bool
+	soleConsumer bool // its queue is known to be an [orderedQueue]
 	queue        string
 	backlog      string      // the topic's, unless the member may not take it
 	bindings     []resource  // to the topic, unless the member may not make them
@@ -68,7 +70,7 @@ func (c *conn) Declare(ctx context.Context, group driver.Address) error {
 		return err
 	}
 	defer m.leave()
-	if err = m.declareGroup(ctx, group, func() error { return nil }); err == nil {
+	if err = m.declareGroup(ctx, group, nil); err == nil {
 		_, err = m.reserveBacklog(ctx)
 	}
 	return classify(err)
@@ -90,6 +92,9 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 		m.leave()
 		return nil, classify(err)
 	}
+	if c.hasPresence(intake) {
+		m.showPresence(ctx, presenceQueue(c.place(intake.Address)))
+	}
 	return r, nil
 }
 
@@ -104,7 +109,7 @@ func (m *member) join(ctx context.Context, intake driver.Intake) (driver.Receive
 	if intake.Mode == driver.Private {
 		return m.joinPrivate(ctx, intake)
 	}
-	if err := m.declareGroup(ctx, intake.Address, func() error { return m.fixMode(ctx, intake) }); err != nil {
+	if err := m.declareGroup(ctx, intake.Address, &intake); err != nil {
 		return nil, err
 	}
 	if intake.Mode == driver.Ordered {
@@ -113,8 +118,8 @@ func (m *member) join(ctx context.Context, intake driver.Intake) (driver.Receive
 	return m.joinShared(ctx, intake.Window, false)
 }
 
-// declareGroup calls beforeBinding when only the topic's bindings are left to make.
-func (m *member) declareGroup(ctx context.Context, group driver.Address, beforeBinding func() error) error {
+// declareGroup also fixes the group's mode, if a member is joining.
+func (m *member) declareGroup(ctx context.Context, group driver.Address, joining *driver.Intake) error {
 	p := m.client.place(group)
 	backlog, needs := m.client.backlog(group.Topic)
 	needs = append(needs, p.needs...)
@@ -125,12 +130,15 @@ func (m *member) declareGroup(ctx context.Context, group driver.Address, beforeB
 		m.keyedBy = topic.exchange
 	}
 
+	if i := slices.IndexFunc(needs, isQueue(p.queue)); joining != nil && !p.theirs {
+		needs[i] = m.queueFor(ctx, *joining, needs[i].(queue))
+	}
 	restricted, err := ensure(ctx, m.wire, needs[:len(needs)-len(bindings)]...)
 	if err == nil && p.theirs {
 		err = m.client.vetQueue(ctx, m.wire, p.queue)
 	}
-	if err == nil {
-		err = classify(beforeBinding())
+	if err == nil && joining != nil {
+		err = classify(m.fixMode(ctx, *joining))
 	}
 	if err != nil {
 		return err
@@ -149,6 +157,29 @@ func (m *member) declareGroup(ctx context.Context, group driver.Address, beforeB
 			return err
 		}
 	}
+}
+
+func isQueue(name string) func(resource) bool {
+	return func(r resource) bool {
+		q, is := r.(queue)
+		return is && q.name == name
+	}
+}
+
+// queueFor suits a group's queue to a member's mode. The marker goes first, so that an
+// ordered member which loses to a shared one creates no queue that the other cannot use.
+func (m *member) queueFor(ctx context.Context, intake driver.Intake, plain queue) queue {
+	plain.shared = intake.Mode == driver.Shared
+	marker, _ := m.client.modeMarker(intake)
+	if plain.shared || intake.Guest && m.wire.Do(ctx, marker.find) != nil || m.wire.Do(ctx, marker.declare) != nil {
+		return plain
+	}
+	q := orderedQueue(plain)
+	if q.otherwise == nil || m.wire.Do(ctx, q.declare) != nil {
+		return plain
+	}
+	m.soleConsumer = true
+	return q
 }
 
 // fixMode records the group's mode, or fails if it has the other one. A guest only checks.

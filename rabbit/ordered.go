@@ -122,9 +122,9 @@ func (o *ordered) read(ctx context.Context, f *source) error {
 			return err
 		}
 	}
-	isQuorum := o.client.queueType == quorum
-	c := &orderedConsumer{ordered: o, from: f, queue: o.queue, resumes: isQuorum && o.client.release.resumesConsumers()}
-	c.readsAhead = own.Consumers > 0 || isQuorum && !c.resumes
+	exposed := o.client.queueType == quorum && !o.soleConsumer // to the consumers of a dead node
+	c := &orderedConsumer{ordered: o, from: f, queue: o.queue, resumes: exposed && o.client.release.resumesConsumers()}
+	c.readsAhead = own.Consumers > 0 || exposed && !c.resumes
 	if err := c.start(ctx, ownLeft); err != nil {
 		return err
 	}

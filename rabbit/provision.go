@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/driver/driverkit"
 	"github.com/mq/mq/rabbit/internal/ladder"
@@ -72,6 +74,14 @@ type plan struct {
 func (l *layout) plan(usage driver.Usage) (*plan, error) {
 	p := &plan{release: l.release, listed: map[driver.Resource]bool{}, configure: map[string]bool{}, write: map[string]bool{}, read: map[string]bool{}}
 	p.add(ladderFrame()...)
+	for _, intake := range usage.Receives { // first, as an ordered group has a queue of its own kind
+		if group := l.place(intake.Address); intake.Mode == driver.Ordered && !group.theirs {
+			marker, _ := l.modeMarker(intake)
+			plain := l.queue(group.queue, amqp.Table{})
+			p.add(marker, orderedQueue(plain))
+			p.listed[plain.describe()] = true
+		}
+	}
 	for _, to := range usage.Publishes {
 		p.publishes(l, to)
 	}
@@ -108,6 +118,10 @@ func (p *plan) publishes(l *layout, to driver.Address) {
 	allow(p.write, ladderName, place.exchange)
 	if !place.theirs {
 		p.looksAt(relay)
+	}
+	if t := place.tally(); !l.traits(to.Topic).Internal {
+		p.add(t.needs()...)
+		p.looksAt(t.queue.name)
 	}
 }
 
@@ -147,6 +161,13 @@ func (p *plan) receives(l *layout, intake driver.Intake) {
 	}
 	if intake.Mode == driver.Ordered {
 		p.add(marker, anchor, token)
+	}
+	if q := presenceQueue(group); l.hasPresence(intake) {
+		p.add(q)
+		p.looksAt(q.name)
+	}
+	if topic := l.topic(intake.Topic); !l.traits(intake.Topic).Internal {
+		p.looksAt(topic.tally().queue.name)
 	}
 }
 

@@ -52,6 +52,7 @@ type routed struct {
 	path    ladder.Path
 	pending []*declaration // of what path needs
 	key     *string        // replaces the route's
+	leaves  int64          // the ladder, in Unix milliseconds
 }
 
 func (p *routed) delayed() bool { return p.path != ladder.Path{} }
@@ -147,6 +148,9 @@ func (s *batchPart) send(ctx context.Context) {
 	}
 	for _, p := range rest {
 		p.Err = err
+	}
+	if s.route.tallied {
+		s.record(ctx)
 	}
 }
 
@@ -297,6 +301,7 @@ func (s *batchPart) encode(p *routed) (m wire.Message, err error) {
 			p.path = shorter
 		}
 		m.Exchange, m.Key, m.Expiration = ladderName, p.path.Key(*s.route.word.Load()), p.path.Expiration(left)
+		p.leaves = time.Now().Add(min(left, p.path.Duration())).UnixMilli()
 	}
 	return m, nil
 }

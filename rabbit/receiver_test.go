@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/stored"
 	"github.com/mq/mq/rabbit"
@@ -273,4 +274,34 @@ func TestCloseLosesNoAcknowledgement(t *testing.T) {
 			}
 		})
 	}
+}
+
+// A plain consumer stands for one that died with its node, which a quorum queue revives
+// for a moment when that node comes back.
+func TestRevivedConsumerTakesNoOrderedMessage(t *testing.T) {
+	url, group := sharedURL(t), driver.Address{Topic: uniqueName(), Group: "g"}
+	_, r, in := receive(t, url, driver.Intake{Address: group, Mode: driver.Ordered, Window: 1})
+	c := open(t, url)
+	must(t, c.EnsureGroup(t.Context(), group.Topic, group.Group))
+	messages, ids := numbered(12)
+	for i := range messages {
+		messages[i].Body = make([]byte, 1<<20) // so that reading ahead does not cover them
+	}
+	publish(t, c, group.Topic, messages...)
+	d := next(t, in.deliveries)
+	revived := dialStock(t, url)
+	must(t, revived.Qos(2, 0, false))
+	_, err := revived.Consume(group.Topic+":g", "", false, false, false, false, nil)
+	must(t, err)
+	for _, id := range ids[1:] {
+		r.Ack([]driver.Receipt{d.Receipt})
+		if d = next(t, in.deliveries); d.ID != id {
+			t.Fatalf("got message %s, want %s", d.ID, id)
+		}
+	}
+
+	must(t, r.Close(t.Context()))
+	must(t, revived.ExchangeDelete("mq/mode/"+group.Topic+":g", false, false))
+	_, err = c.Subscribe(t.Context(), group.Topic, "g", mq.HandlerFunc(nop))
+	expectError(t, err, mq.ErrInvalid, "is ordered")
 }

@@ -114,6 +114,10 @@ type queue struct {
 	exclusive, theirs bool
 	// mustBeSeen is for a queue that there is a way round, and that the account may have been provisioned without.
 	mustBeSeen bool
+	// otherwise, if set, is what an existing queue with other arguments is compared with.
+	otherwise *queue
+	// shared refuses an [orderedQueue], where only one consumer would be served.
+	shared bool
 }
 
 func (q queue) declare(ch *amqp.Channel) error {
@@ -134,6 +138,12 @@ func (q queue) ensure(ctx context.Context, w *wire.Conn, _ bool) (bool, error) {
 	_, text := wire.Refusal(err)
 	switch arg := differingArg(err); {
 	case slices.Contains(timeoutArgs, arg):
+	case arg != "" && q.otherwise != nil:
+		return q.otherwise.ensure(ctx, w, false)
+	case arg == "x-max-length" && strings.Contains(text, fmt.Sprint(orderedLength)):
+		if q.shared {
+			return false, fmt.Errorf("%w: the group is ordered, and a group cannot change mode", driver.ErrInvalid)
+		}
 	case arg == "" || q.differences == nil || slices.Contains(vitalArgs, arg):
 		return denied, err
 	default:

@@ -64,6 +64,7 @@ type route struct {
 	place
 	*declaration
 	word       atomic.Pointer[string] // names the destination in the ladder, once it is declared
+	tallied    bool                   // its delayed messages are counted
 	refusable  bool                   // it may lead to a queue whose refusal matters
 	ifReturned []resource             // are not declared unless a message comes back
 	proven     atomic.Bool            // a message has gone this way without closing its channel
@@ -134,6 +135,7 @@ func (o *publisher) route(k *routeCache, to destination) *route {
 		}
 	}
 	if to.delayed {
+		r.tallied = !o.client.traits(to.Topic).Internal
 		r.declaration = o.declareRelayed(r)
 		r.again = time.Now().Add(recheckDelayed)
 	} else {
@@ -204,6 +206,9 @@ func (o *publisher) declareRelayed(r *route) *declaration {
 		relay, needs := r.relay()
 		relayed, direct := ladder.Word(relay), ladder.Word(r.name)
 		err := o.client.auxiliary.ensure(ctx, needs)
+		if r.tallied { // without it the count is unknown
+			_ = o.client.auxiliary.ensure(ctx, r.tally().needs())
+		}
 		if r.theirs { // the two are the same
 			r.word.Store(&relayed)
 			return err

@@ -36,8 +36,8 @@ var errTurnLost = errors.New("RabbitMQ has given the ordered group's turn to ano
 
 // turns is a member's place in the line of an ordered group.
 //
-// The group's own queue cannot have a single active consumer, because it may be
-// declared before its mode is known. A second queue has one instead, which holds
+// The group's own queue may have no single active consumer, as it can be
+// declared before its mode is known. A second queue has one, and holds
 // two messages unacknowledged, for the next member to get.
 //
 // The token tells that member that it is the active one, and how many of the

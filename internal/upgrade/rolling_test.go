@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/mq/mq/internal/testbroker"
 	"github.com/mq/mq/internal/upgrade/peer"
 )
 
@@ -52,6 +53,22 @@ func TestRollingSharedGroup(t *testing.T) {
 func TestRollingOrderedGroup(t *testing.T) {
 	on(t, orderingBrokers, func(s *service) {
 		s.roll(true)
+		s.auditOrder()
+	})
+}
+
+func TestReleasedMemberJoinsANewOrderedGroup(t *testing.T) {
+	on(t, []testbroker.Name{testbroker.Rabbit}, func(s *service) {
+		for _, v := range []version{present, released} {
+			member := s.start(v)
+			member.do("Subscribe", s.member(true))
+			s.send(member, "Publish", keyed(8)...)
+			s.awaitAll()
+			if v == present {
+				member.do("Close", none)
+			}
+		}
+		s.audit()
 		s.auditOrder()
 	})
 }

@@ -170,6 +170,14 @@ func (p Path) Hops(yield func(Rung) bool) {
 	}
 }
 
+// Duration is the sum of the path's rungs.
+func (p Path) Duration() (total time.Duration) {
+	for rung := range p.Hops {
+		total += rung.TTL()
+	}
+	return total
+}
+
 // Key returns the routing key that leads along p to a destination.
 func (p Path) Key(destination string) string {
 	key := make([]byte, 0, 128)

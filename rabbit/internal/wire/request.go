@@ -68,6 +68,8 @@ func ask[T any](ctx context.Context, c *Conn, request func(*amqp.Channel) (T, er
 		select {
 		case ch = <-c.idle:
 		default:
+		}
+		if ch == nil || ch.IsClosed() { // a publish is refused only after it has returned
 			if ch, err = c.client.Channel(); err != nil {
 				return none, err
 			}
