@@ -88,6 +88,8 @@ func (o *publisher) split(batch []*driver.Outgoing) (parts []*batchPart) {
 		waits bool // for a rung
 	}
 	cache, byKey := o.known.Load(), map[partKey]*batchPart{}
+	var s *batchPart
+	var last partKey
 	for _, m := range batch {
 		p := routed{Outgoing: m}
 		if !m.DueAt.IsZero() {
@@ -103,9 +105,13 @@ func (o *publisher) split(batch []*driver.Outgoing) (parts []*batchPart) {
 		if way, routingKey := o.client.detourOf(m); way != nil {
 			key, p.key = partKey{destination: destination{detoured: true, detour: *way}}, new(routingKey)
 		}
-		s := byKey[key]
+		if key != last {
+			s, last = byKey[key], key
+		}
 		if s == nil {
-			s = &batchPart{publisher: o, cache: cache, stopped: map[string]bool{}}
+			if s = (&batchPart{publisher: o, cache: cache}); parts == nil { // most batches have one part
+				s.messages = make([]routed, 0, len(batch))
+			}
 			byKey[key], parts = s, append(parts, s)
 		}
 		s.messages = append(s.messages, p)
@@ -227,6 +233,9 @@ func (s *batchPart) publishAlone() {
 func (s *batchPart) keepOrder(messages []routed) {
 	if !slices.ContainsFunc(messages, func(p routed) bool { return p.Err != nil }) {
 		return
+	}
+	if s.stopped == nil {
+		s.stopped = map[string]bool{}
 	}
 	overtaken := map[string]bool{}
 	for _, p := range slices.Backward(messages) {

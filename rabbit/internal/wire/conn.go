@@ -48,6 +48,7 @@ type Options struct {
 type Conn struct {
 	options Options
 	client  *amqp.Connection
+	socket  *socket
 	life    context.Context // its cause is why the connection ended
 	fail    context.CancelCauseFunc
 	tasks   *driverkit.Tasks
@@ -66,6 +67,7 @@ func Open(ctx context.Context, raw, stream net.Conn, o Options) (_ *Conn, err er
 	c.life, c.fail = context.WithCancelCause(context.Background())
 	c.tasks = driverkit.NewTasks(c.life)
 	s := newSocket(c, raw, stream)
+	c.socket = s
 
 	heartbeat := min((o.Heartbeat + time.Second - 1).Truncate(time.Second), math.MaxUint16*time.Second)
 	properties := amqp.NewConnectionProperties()

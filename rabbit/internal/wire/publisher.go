@@ -111,6 +111,8 @@ func (p *Publisher) send(messages []Publication) {
 	p.mu.Lock()
 	p.pending = append(p.pending, messages)
 	p.mu.Unlock()
+	p.conn.socket.cork()
+	defer p.conn.socket.uncork()
 	for i := range messages {
 		m := &messages[i]
 		if m.Err = p.conn.Check(&m.Message); m.Err != nil {

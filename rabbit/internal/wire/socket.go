@@ -15,7 +15,11 @@ import (
 	"github.com/mq/mq/driver/driverkit"
 )
 
-const socketBuffer = 64 << 10
+const (
+	socketBuffer = 64 << 10
+	// corkSize is how much of a batch is sent ahead of the rest, for the broker to start on.
+	corkSize = 8 << 10
+)
 
 var (
 	errSilent  = errors.New("RabbitMQ missed its heartbeats")
@@ -32,6 +36,7 @@ type socket struct {
 	mu      sync.Mutex
 	changed sync.Cond
 	unsent  []byte
+	corks   int // batches that are being written
 
 	in        *bufio.Reader
 	silent    *time.Timer
@@ -39,7 +44,7 @@ type socket struct {
 	frameSize atomic.Int64
 	readErr   atomic.Pointer[error]
 	frame     []byte
-	unread    []byte // of frame
+	unread    []byte // of the latest frame
 }
 
 func newSocket(c *Conn, raw, stream net.Conn) *socket {
@@ -77,9 +82,24 @@ func (s *socket) Write(p []byte) (int, error) {
 	if s.conn.Broken() {
 		return 0, s.conn.Err()
 	}
-	s.unsent = append(s.unsent, p...)
-	s.changed.Broadcast()
+	if s.unsent = append(s.unsent, p...); s.corks == 0 || len(s.unsent) >= corkSize {
+		s.changed.Broadcast()
+	}
 	return len(p), nil
+}
+
+// cork saves a system call for each message, here and in the broker, until uncork.
+func (s *socket) cork() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.corks++
+}
+
+func (s *socket) uncork() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.corks--
+	s.changed.Broadcast()
 }
 
 // send outwaits an alarm: a new connection would be blocked too, and what this one
@@ -143,12 +163,18 @@ func (s *socket) readFrame() error {
 		return errFraming
 	}
 	size := frameHead + int(payload) + 1
-	s.frame = slices.Grow(s.frame[:0], size)[:size]
-	if _, err := io.ReadFull(s.in, s.frame); err != nil {
-		return err
+	if size <= s.in.Buffered() { // it stays in place until the next frame is read
+		s.unread, _ = s.in.Peek(size)
+		_, _ = s.in.Discard(size)
+	} else {
+		s.frame = slices.Grow(s.frame[:0], size)[:size]
+		if _, err := io.ReadFull(s.in, s.frame); err != nil {
+			return err
+		}
+		s.unread = s.frame
 	}
-	if s.unread = s.frame; kind == frameHeader {
-		s.unread = makeReadable(s.frame, int(s.frameSize.Load()))
+	if kind == frameHeader {
+		s.unread = makeReadable(s.unread, int(s.frameSize.Load()))
 	}
 	return nil
 }
