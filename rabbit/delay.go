@@ -39,7 +39,7 @@ func (o *publisher) pathFor(k *routeCache, m *driver.Outgoing) ladder.Path {
 		path = ladder.Within(delay, ladder.Rung.IsCoarse)
 	}
 	stock := o.stock.Load()
-	if m.Headers != nil && header.Priority(&m.Message, o.client.place(m.To).theirs) > ladder.UsualPriority && !o.lacksUrgentRungs() {
+	if header.Priority(&m.Message) > ladder.UsualPriority && (header.IsForeign(&m.Message) || o.client.place(m.To).theirs) && !o.lacksUrgentRungs() {
 		return path.Urgent()
 	}
 	if !stock.current() || !stock.succeeded() || k.has(path) || o.client.place(m.To).theirs {

@@ -100,12 +100,10 @@ func Prioritize(p *amqp.Publishing) {
 }
 
 // Priority is the most that m's property may come to be.
-func Priority(m *driver.Message, prioritized bool) (level uint8) {
+func Priority(m *driver.Message) uint8 {
+	level := parsePriority(m.Headers[priority])
 	if n, is := m.Native.(*native); is {
-		level, prioritized = n.Priority, prioritized || n.Priority > 0
-	}
-	if prioritized {
-		level = max(level, parsePriority(m.Headers[priority]))
+		return max(level, n.Priority)
 	}
 	return level
 }
