@@ -4,9 +4,13 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"flag"
 	"fmt"
+	"log"
 	"log/slog"
 	"net"
+	"runtime"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -16,6 +20,14 @@ import (
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/stored"
 )
+
+// TestMain runs more tests at once than there are cores, as most wait for a broker's timers.
+func TestMain(m *testing.M) {
+	if err := flag.Set("test.parallel", strconv.Itoa(max(runtime.GOMAXPROCS(0), 6))); err != nil {
+		log.Fatal(err)
+	}
+	m.Run() // which reads the command line
+}
 
 // longWait only ends a test that has failed.
 const longWait = 60 * time.Second

@@ -140,11 +140,18 @@ func TestProxyConformance(t *testing.T) {
 	})
 }
 
-func TestProxyWithSingleTypes(t *testing.T) {
+func TestProxy(t *testing.T) {
 	needProxy(t)
 	t.Parallel()
 	cluster := testbroker.StartRocket(t, testbroker.RocketOptions{Version: "5.5.1", Brokers: []testbroker.BrokerOptions{{NoAutoCreate: true}}})
-	url, admin := cluster.StartProxy(t).URL, openDriver(t, testConfig(t, cluster.URL))
+	url := cluster.StartProxy(t).URL
+	t.Run("SingleTypes", func(t *testing.T) { proxyWithSingleTypes(t, cluster, url) })
+	cluster.AddBroker(t, testbroker.BrokerOptions{})
+	t.Run("KeepsKeysInAnOutage", func(t *testing.T) { proxyKeepsKeysInAnOutage(t, cluster, url) })
+}
+
+func proxyWithSingleTypes(t *testing.T, cluster *testbroker.RocketCluster, url string) {
+	admin := openDriver(t, testConfig(t, cluster.URL))
 	s := firstSession(t, admin)
 	provision := func(t *testing.T, kind messageType) (topic string) {
 		topic = unique("typed")
@@ -192,6 +199,27 @@ func TestProxyWithSingleTypes(t *testing.T) {
 		_, err := c.Subscribe(t.Context(), "absent", "g", mq.HandlerFunc(ignore))
 		wantError(t, err, driver.ErrDenied, `"absent"`)
 	})
+	t.Run("Operating", func(t *testing.T) {
+		topic := provision(t, typeNormal)
+		publish(t, c, topic, numbered("m", 3)...)
+		if n, err := c.Purge(t.Context(), topic, "g"); n != 3 || err != nil {
+			t.Errorf("Purge returned %d and %v, want 3", n, err)
+		}
+		_, err := c.Topics(t.Context())
+		wantError(t, err, driver.ErrUnsupported, "name servers")
+		wantError(t, c.DeleteGroup(t.Context(), topic, "g"), driver.ErrUnsupported, "name servers")
+	})
+	t.Run("CopiesKeepAShardingKey", func(t *testing.T) {
+		topic := provision(t, typeFIFO)
+		got := subscribe(t, c, topic, "g", failsOnce, mq.WithRetryDelay(func(int) time.Duration { return 0 }))
+		to, err := admin.resolve(t.Context(), driver.Address{Topic: topic})
+		must(t, err)
+		must(t, to.sendOne(t.Context(), to.route.targets[0], envelope{body: []byte("m"), properties: remoting.AppendProperty(nil, propertyFIFO, "order-1")}))
+		awaitRetries(t, got, []mq.Message{text("m")})
+		if key := got.of("m")[1].Key; key != "order-1" {
+			t.Errorf("the retry has the key %q", key)
+		}
+	})
 	// This is why the driver is no Transactor through the proxy.
 	t.Run("ConfirmsACommitOfNothing", func(t *testing.T) {
 		topic := provision(t, "TRANSACTION")
@@ -206,10 +234,7 @@ func TestProxyWithSingleTypes(t *testing.T) {
 	})
 }
 
-func TestProxyKeepsKeysInAnOutage(t *testing.T) {
-	needProxy(t)
-	t.Parallel()
-	cluster := testbroker.StartRocket(t, testbroker.RocketOptions{Version: "5.5.1", Brokers: make([]testbroker.BrokerOptions, 2)})
+func proxyKeepsKeysInAnOutage(t *testing.T, cluster *testbroker.RocketCluster, url string) {
 	c := changing{RocketCluster: cluster, admin: openDriver(t, testConfig(t, cluster.URL))}
 	made, existing, byHand := &keyTrail{topic: "made"}, &keyTrail{topic: "existing"}, &keyTrail{topic: "by-hand"}
 	for _, b := range cluster.Brokers {
@@ -228,15 +253,14 @@ func TestProxyKeepsKeysInAnOutage(t *testing.T) {
 		return err == nil && shares["b0"].stamp.total > 0 && shares["b1"].stamp.total > 0
 	})
 
-	proxy := cluster.StartProxy(t)
-	early := openDriver(t, testConfig(t, proxy.URL))
+	early := openDriver(t, testConfig(t, url))
 	eventually(t, "a client of the proxy has met the topic", func() bool {
 		r, _ := early.topicFor(driver.Address{Topic: byHand.topic}).lookUp(t.Context())
 		return r != nil && len(r.homes) == 2*defaultQueues
 	})
 
 	must(t, cluster.Brokers[0].Kill())
-	proxied := openDriver(t, testConfig(t, proxy.URL))
+	proxied := openDriver(t, testConfig(t, url))
 	for _, keys := range []*keyTrail{made, existing, byHand} {
 		eventually(t, "the proxy drops the broker", func() bool {
 			shares, err := proxied.listShares(t.Context(), keys.topic)

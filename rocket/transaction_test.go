@@ -1,15 +1,19 @@
 package rocket
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"reflect"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/testbroker"
 	"github.com/mq/mq/rocket/internal/remoting"
@@ -73,6 +77,20 @@ func prepare(t *testing.T, p driver.Producers, body string) driver.Half {
 	return h
 }
 
+// deafConn breaks at the first thing that it reads while losing is set.
+type deafConn struct {
+	net.Conn
+	losing *atomic.Bool
+}
+
+func (c deafConn) Read(b []byte) (int, error) {
+	n, err := c.Conn.Read(b)
+	if c.losing.Load() {
+		return 0, net.ErrClosed
+	}
+	return n, err
+}
+
 func TestHalfMessages(t *testing.T) {
 	t.Parallel()
 	url := testbroker.StartRocket(t, testbroker.RocketOptions{
@@ -131,6 +149,27 @@ func TestHalfMessages(t *testing.T) {
 	}
 	if m := got.await(t, "undecided"); got.distinct() != 2 || len(m.Headers) != 2 {
 		t.Errorf("%d messages arrived, with %+v; want the committed ones alone", got.distinct(), m)
+	}
+
+	// A commit whose answer was lost is not made again.
+	var losing atomic.Bool
+	cfg := testConfig(t, url)
+	cfg.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+		socket, err := new(net.Dialer).DialContext(ctx, network, address)
+		return deafConn{socket, &losing}, err
+	}
+	unlucky, _ := joinProducers(t, openDriver(t, cfg), "unlucky")
+	must(t, unlucky.Close(t.Context()))
+	unanswered := prepare(t, unlucky, "unanswered")
+	losing.Store(true)
+	wantError(t, unanswered.Commit(t.Context()), driver.ErrUnconfirmed)
+	losing.Store(false)
+	got.await(t, "unanswered")
+	eventually(t, "the commit is confirmed", func() bool { return unanswered.Commit(t.Context()) == nil })
+	publish(t, client, halvesTopic, mq.Message{Key: "k", Body: []byte("behind it")})
+	got.await(t, "behind it")
+	if reply, err := s.search(t.Context(), c.namespace.topic(halvesTopic), "the same ID", mostNamesakes); err != nil || bytes.Count(reply.Body, []byte("unanswered")) != 1 {
+		t.Errorf("the commit was not stored exactly once: %v", err)
 	}
 
 	heir, recovered := joinProducers(t, c, "crashed")
