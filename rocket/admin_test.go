@@ -170,7 +170,12 @@ func (o operating) deletingLeavesOnlyOthers(t *testing.T) {
 	}
 	must(t, again.Shutdown(t.Context()))
 
+	publisher, err := o.admin.resolve(t.Context(), driver.Address{Topic: topic})
+	must(t, err)
 	must(t, operator.DeleteTopic(t.Context(), topic))
+	if r, err := publisher.lookUp(t.Context()); r != nil || err != nil { // it would restore the layout
+		t.Errorf("a client that knew the topic still has a route: %v", err)
+	}
 	if left := o.traces(t, topic); len(left) > 0 {
 		t.Errorf("the topic has left %q", left)
 	}

@@ -59,17 +59,28 @@ func (t *topic) exists(ctx context.Context) (bool, error) {
 		}
 		return false, err
 	}
-	for _, b := range r.brokers() {
+	if len(r.absent) == 0 && t.isDeletedFrom(ctx, r.brokers()) {
+		t.forget()
+		return false, nil
+	}
+	return true, nil
+}
+
+// isDeletedFrom reports whether each of the brokers says that it lacks the topic.
+func (t *topic) isDeletedFrom(ctx context.Context, brokers []*broker) bool {
+	for _, b := range brokers {
+		if !b.usable() {
+			return false
+		}
 		s, err := b.session(ctx)
 		if err == nil {
 			_, err = s.ask(ctx, remoting.GetTopicStats, remoting.Text("topic", t.name))
 		}
-		if !remoting.Refused(err, remoting.NoSuchTopic) || len(r.absent) > 0 {
-			return true, nil
+		if !remoting.Refused(err, remoting.NoSuchTopic) {
+			return false
 		}
 	}
-	t.forget()
-	return false, nil
+	return len(brokers) > 0
 }
 
 // forget drops what is known of a topic that has been deleted.

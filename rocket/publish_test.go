@@ -111,7 +111,7 @@ func TestSalvage(t *testing.T) {
 	for name, m := range map[string]struct {
 		body      []byte
 		keepsRest bool
-	}{"one that came compressed": {make([]byte, 3*limit), true}, "one that barely fitted": {noise, false}} {
+	}{"one that came compressed": {make([]byte, limit+limit/4), true}, "one that barely fitted": {noise, false}} {
 		t.Run(name, func(t *testing.T) {
 			out := outgoing(unique("salvaged"), "key", m.body)
 			out.Headers = map[string]string{}

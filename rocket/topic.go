@@ -122,7 +122,25 @@ func (t *topic) lookUp(ctx context.Context) (*route, error) {
 	if err != nil {
 		return nil, err
 	}
+	if found.lacking && t.wasDeleted(ctx, shares) { // or this would put it on record again
+		t.forget()
+		return nil, nil
+	}
 	return t.adopt(ctx, shares, found)
+}
+
+// wasDeleted asks the brokers that are listed for the topic, and those that lately were.
+func (t *topic) wasDeleted(ctx context.Context, shares map[string]share) bool {
+	var brokers []*broker
+	if old := t.route.Load(); old != nil {
+		brokers = old.brokers()
+	}
+	for _, s := range shares {
+		brokers = append(brokers, s.broker)
+	}
+	ctx, cancel := context.WithTimeout(ctx, brokerGrace) // a frozen one must not hold up the route
+	defer cancel()
+	return t.isDeletedFrom(ctx, brokers)
 }
 
 // adopt makes the route from the shares that are listed and those that lately were.
