@@ -72,6 +72,8 @@ type Traits struct {
 	// NoGroups says that it never has a group, only [Private] receivers. It need keep
 	// nothing for later, and must not grow while nobody receives.
 	NoGroups bool
+	// Addressed says that, besides, messages are sent to single receivers. See [Addressee].
+	Addressed bool
 }
 
 // TraitsOf returns the traits of a topic.

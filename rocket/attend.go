@@ -16,7 +16,10 @@ import (
 func (c *conn) attend(ctx context.Context, intake driver.Intake) (g *group, err error) {
 	if intake.Mode == driver.Private {
 		g = c.listenersAt(intake.Topic)
-		_, _, err = g.open(ctx, g.topic, nil, onFirstUse)
+		var r *route
+		if r, _, err = g.open(ctx, g.topic, nil, onFirstUse); err == nil && g.own != g.topic {
+			err = g.openLabels(ctx, r)
+		}
 	} else {
 		g = c.groupAt(intake.Address)
 		g.expects = &expectation{mode: intake.Mode, fixes: !intake.Guest}

@@ -66,7 +66,7 @@ func (t *topic) create(ctx context.Context, beside *route, by creation) (*route,
 	var planned layout
 	for _, s := range sessions {
 		if !slices.Contains(found.retired, s.broker.name) {
-			planned = append(planned, block{broker: s.broker.name, queues: t.client.queues})
+			planned = append(planned, block{broker: s.broker.name, queues: t.newQueues()})
 		}
 	}
 	// A topic whose brokers are all away looks missing too, and its keys stay theirs.
@@ -160,7 +160,7 @@ func (t *topic) createOn(ctx context.Context, s *session, flag int, by creation)
 func (t *topic) createRequest(allowed messageType) *remoting.Request {
 	return &remoting.Request{Code: remoting.CreateTopic, Fields: []remoting.Field{
 		remoting.Text("topic", t.name), remoting.Text("defaultTopic", templateTopic),
-		remoting.Number("readQueueNums", t.client.queues), remoting.Number("writeQueueNums", t.client.queues),
+		remoting.Number("readQueueNums", t.newQueues()), remoting.Number("writeQueueNums", t.newQueues()),
 		remoting.Number("perm", permRead|permWrite), remoting.Text("topicFilterType", "SINGLE_TAG"),
 		remoting.Text("order", "false"), remoting.Text("attributes", "+message.type="+string(allowed)),
 	}}

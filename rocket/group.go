@@ -63,7 +63,12 @@ func (c *conn) groupAt(address driver.Address) *group {
 // listenersAt stands in for a group where a receiver is private.
 func (c *conn) listenersAt(topic string) *group {
 	t := c.topicFor(driver.Address{Topic: topic})
-	return &group{client: c, address: driver.Address{Topic: topic}, name: c.namespace.group(listenersOf(topic)), topic: t, own: t}
+	g := &group{client: c, address: driver.Address{Topic: topic}, name: c.namespace.group(listenersOf(topic)), topic: t, own: t}
+	if t.Addressed {
+		g.own = c.topicFor(labelsOf(topic))
+		g.own.serve(t)
+	}
+	return g
 }
 
 func (g *group) topics() []*topic { return slices.Compact([]*topic{g.topic, g.own}) }

@@ -34,6 +34,15 @@ func (m *member) tend(ctx context.Context) (busy bool, err error) {
 	now := time.Now()
 	r.mu.Lock()
 	full := r.inFlight >= r.window-r.window/8
+	watched := m.watchedLocked(now)
+	for _, q := range watched {
+		if q.longParked && q.pulling && !q.resting {
+			q.askLocked(false, true)
+		}
+		if m.private() { // which has no offset to look at
+			q.watchedAt = now
+		}
+	}
 	for _, q := range m.queues {
 		// An idle receiver is about to release what it has not started. Withdrawing
 		// would keep those messages from the others until its handlers end.
@@ -54,7 +63,7 @@ func (m *member) tend(ctx context.Context) (busy bool, err error) {
 			q.released = nil
 			chores = append(chores, func() error { return m.passOn(ctx, q, offsets) })
 		case !m.private():
-			write, soon := q.nextSaveLocked(now)
+			write, soon := q.nextSaveLocked(now, slices.Contains(watched, q))
 			if busy = busy || soon; write != nil {
 				chores = append(chores, func() error { return write(ctx) })
 			}
@@ -62,7 +71,7 @@ func (m *member) tend(ctx context.Context) (busy bool, err error) {
 	}
 	r.deliverLocked()
 	r.mu.Unlock()
-	return busy || len(chores) > 0, driverkit.Each(chores, func(_ int, chore func() error) error { return chore() })
+	return busy || len(chores) > len(watched), driverkit.Each(chores, func(_ int, chore func() error) error { return chore() })
 }
 
 // giveUp hands over a queue that has been stopped. Its offset can pass a message that

@@ -51,6 +51,7 @@ type member struct {
 	former map[queueID]*recollection
 	// vacated is a queue of dead letters that is left to the renewer for now.
 	vacated queueID
+	quiet   bool
 	// sessions are those that were listed at listedAt. mixed says that one is of the first
 	// release, and sharing that this member is to offer what waits.
 	sessions       []int64
@@ -175,13 +176,17 @@ func (m *member) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	var balanceAt time.Time
+	activeAt := time.Now()
 	for failures := 0; ; {
 		var err error
 		if !time.Now().Before(balanceAt) {
 			var due time.Duration
-			due, err = m.balance(ctx)
+			if due, err = m.balance(ctx); due < balancePeriod {
+				activeAt = time.Now()
+			}
 			balanceAt = time.Now().Add(due)
 		}
+		m.assessQuiet(activeAt)
 		busy, tending := m.tend(ctx)
 		switch err = errors.Join(err, tending); {
 		case ctx.Err() != nil:
@@ -200,6 +205,12 @@ func (m *member) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
 		}
 		m.assess(failures, err)
 		pause, dirty := time.Until(balanceAt), m.dirty
+		if busy || failures > 0 {
+			activeAt = time.Now()
+		}
+		if m.assessQuiet(activeAt) {
+			pause = max(pause, untilNext(quietPeriod))
+		}
 		if busy {
 			pause, dirty = min(pause, max(tick, driverkit.ReconnectWait(failures))), nil
 		}
@@ -211,6 +222,7 @@ func (m *member) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
 		select {
 		case <-urgent:
 		case <-timer.C:
+			continue
 		case <-dirty:
 		case <-m.changed:
 			balanceAt = time.Time{}
@@ -220,6 +232,7 @@ func (m *member) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
+		activeAt = time.Now()
 	}
 }
 
@@ -271,7 +284,7 @@ func (m *member) listed() [][]queueID {
 	var topics [][]queueID
 	for _, t := range m.receiver.topics() {
 		var queues []queueID
-		if route := t.current(routeLife); route != nil {
+		if route := t.current(m.receiver.routeLife()); route != nil {
 			for index := range route.shareOf(m.broker).reads {
 				queues = append(queues, queueID{t.name, index})
 			}

@@ -181,7 +181,7 @@ func (q *queue) makeOffers(ctx context.Context) error {
 	r.mu.Lock()
 	room := offersAtOnce - len(q.pulledOffersLocked((*offer).isOpen))
 	for place := 0; q.crowded && len(q.waiting) > 0 && len(places) < room && place < maxOffers; place++ {
-		if q.offers[place] != nil {
+		if q.offers[place] != nil || q.next > offerableEnd {
 			continue
 		}
 		d := &q.waiting[0]

@@ -31,6 +31,8 @@ type offerWord int64
 const (
 	stateBits, countBits, nonceBits = 2, 12, 9
 	offsetShift                     = stateBits + countBits + nonceBits
+	// offerableEnd is the first offset that does not fit.
+	offerableEnd = 1 << (63 - offsetShift)
 )
 
 func (w offerWord) offset() int64     { return int64(w >> offsetShift) }

@@ -31,6 +31,10 @@ type plan struct {
 func (c *conn) plan(usage driver.Usage) *plan {
 	p := &plan{grants: map[string][]string{}}
 	publish := func(to driver.Address) {
+		if c.cfg.TraitsOf(to.Topic).Addressed {
+			to.Group = ""
+			p.use(c.topicFor(labelsOf(to.Topic)), actionPub)
+		}
 		p.use(c.topicFor(to), actionPub)
 		if c.storedIn(to) != to.Topic {
 			p.declare(c.groupAt(to))
@@ -102,7 +106,7 @@ func (c *conn) Plan(_ context.Context, usage driver.Usage) ([]driver.Resource, e
 		}
 	}
 	for _, t := range p.topics {
-		add("topic", t.name, fmt.Sprintf("%d queues on each broker; behind the proxy, message.type=%s or %s", c.queues, typeMixed, t.bestType(false)))
+		add("topic", t.name, fmt.Sprintf("%d queues on each broker; behind the proxy, message.type=%s or %s", t.newQueues(), typeMixed, t.bestType(false)))
 	}
 	for _, g := range p.groups {
 		add("group", g.name, "holds the offsets; without any, it starts at the oldest message")

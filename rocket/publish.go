@@ -72,6 +72,10 @@ var scratches = sync.Pool{New: func() any { return new(scratch) }}
 
 // Publish sends to each broker, and to each topic that is yet to be found, apart from the rest.
 func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
+	if slices.ContainsFunc(batch, c.isLabelled) {
+		c.publishLabelled(ctx, batch)
+		return
+	}
 	var parcels []parcel
 	var searches sync.WaitGroup
 	searching := false

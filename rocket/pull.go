@@ -79,20 +79,30 @@ func (q *queue) askLocked(parks, recheck bool) {
 		return
 	}
 	turn, asked := q.turn, time.Now()
-	p := pull{from: q.next, count: pullCount, wait: parks}
+	p := pull{from: q.next, count: pullCount}
+	if !recheck {
+		q.longParked = parks && len(q.entries) == 0 && !r.client.proxied
+	}
+	if parks && q.longParked {
+		p.hold = quietHold
+	} else if parks {
+		p.hold = pullHold
+	}
 	if q.topic == r.topic.name {
 		p.tags = r.tags
+	} else if q.labelled() {
+		p.tags = tagFilter([]string{r.label})
 	}
 	// A connection that cannot send is broken, and its member starts afresh.
 	_ = s.Skim(s.pullRequest(q.queueID, r.name, p), func(reply *remoting.Command, err error) {
 		room := pageRooms.Get().(*pageRoom)
-		defer room.free()
 		var got page
+		defer room.free(&got)
 		if err == nil {
 			got, err = readPage(reply, p.from, room.records[:])
 		}
 		deliveries := q.decode(&got, room, reply)
-		nothing := err != nil || got.next == p.from && !got.reset
+		nothing := err != nil && !r.client.saysGone(err) || err == nil && got.next == p.from && !got.reset
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		// The broker tells of a reset once, to any pull, even one that has been overtaken.
@@ -105,7 +115,7 @@ func (q *queue) askLocked(parks, recheck bool) {
 		if q.turn != turn || q.stopped || recheck && nothing || s.Conn.Broken() {
 			return
 		}
-		q.turn++
+		q.turn, q.dry = q.turn+1, nothing
 		q.reserveLocked(0)
 		defer r.unblockLocked()
 		switch {
@@ -130,8 +140,10 @@ type pageRoom struct {
 
 var pageRooms = sync.Pool{New: func() any { return new(pageRoom) }}
 
-func (room *pageRoom) free() {
-	*room = pageRoom{}
+func (room *pageRoom) free(used *page) {
+	n := min(len(used.records), pullCount)
+	clear(room.records[:n])
+	clear(room.deliveries[:n])
 	pageRooms.Put(room)
 }
 
@@ -166,7 +178,7 @@ func (q *queue) wake() {
 		q.pullLocked()
 	default:
 		q.askLocked(false, true)
-		if q.rechecks++; q.rechecks == 1 || r.client.proxied {
+		if q.rechecks++; q.rechecks == 1 && !q.dry || r.client.proxied {
 			q.timer.Reset(laterRecheck)
 		}
 	}
@@ -177,9 +189,14 @@ func (q *queue) restLocked(d time.Duration) {
 	q.timer.Reset(d)
 }
 
+// saysGone reports whether err means that the topic or the group has been deleted.
+func (c *conn) saysGone(err error) bool {
+	return c.saysDeleted(err) || remoting.Refused(err, remoting.NoSuchGroup)
+}
+
 func (q *queue) failedLocked(err error) {
 	r := q.member.receiver
-	if r.client.saysDeleted(err) || remoting.Refused(err, remoting.NoSuchGroup) {
+	if r.client.saysGone(err) {
 		for _, t := range r.topics() {
 			t.heed(err)
 		}

@@ -49,10 +49,12 @@ type queue struct {
 	// turn numbers the pulls, so that of two answers to one only the first counts.
 	turn             int
 	pulling, resting bool
-	rechecks         int
-	failures         int
-	failure          error
-	timer            *time.Timer
+	// longParked says that the pull has a quietHold, and dry that the last one ended with nothing.
+	longParked, dry bool
+	rechecks        int
+	failures        int
+	failure         error
+	timer           *time.Timer
 
 	// unwanted says that the queue is another member's now, and rewinding that it
 	// is to be served afresh. settled is set once it has been withdrawn.
@@ -154,11 +156,11 @@ func (q *queue) attributes(more ...any) []any {
 
 // enterLocked starts to track deliveries, and returns those that are yet to be finished.
 func (q *queue) enterLocked(deliveries []driver.Delivery, sends []uint64) []driver.Delivery {
-	kept := 0
+	kept, labelled := 0, q.labelled()
 	for i := range deliveries {
 		d, unanswered := &deliveries[i], 0
 		offset := int64(d.Receipt.Tag)
-		if sends[i] != 0 && q.sends.repeats(sends[i], offset) {
+		if sends[i] != 0 && q.sends.repeats(sends[i], offset) || labelled && !q.member.receiver.unlabel(d) {
 			continue
 		}
 		if q.inherited = spansFrom(q.inherited, offset); len(q.inherited) > 0 && q.inherited[0].from == offset {
@@ -219,6 +221,9 @@ func (q *queue) putBackLocked(record *remoting.Record, redeliveries int) bool {
 	r, d := q.member.receiver, decode(record)
 	if !r.hasRoomLocked(d.Size()) {
 		return false
+	}
+	if q.labelled() {
+		r.unlabel(&d)
 	}
 	d.Receipt.Tag, d.Redeliveries = uint64(record.QueueOffset), redeliveries
 	if e := q.find(record.QueueOffset); e != nil && e.progress == released && !q.member.private() {

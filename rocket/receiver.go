@@ -22,6 +22,7 @@ type receiver struct {
 	inbox   driver.Inbox
 	mode    driver.Mode
 	tags    string // as the broker filters by them
+	label   string // a private receiver's
 	id      int64
 	// guest says that the receiver is a tool's, which takes no work from other members.
 	guest bool
@@ -59,7 +60,7 @@ type receiver struct {
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
 	r := &receiver{
-		inbox: inbox, mode: intake.Mode, tags: tagFilter(intake.Tags), id: newID(), window: intake.Window, guest: intake.Guest, claims: map[uint64]*claim{},
+		inbox: inbox, mode: intake.Mode, tags: tagFilter(intake.Tags), label: intake.Group, id: newID(), window: intake.Window, guest: intake.Guest, claims: map[uint64]*claim{},
 		sources: map[driver.Source]*queue{}, attending: map[*broker]*member{}, ends: map[servedQueue]int64{}, troubles: map[*broker]error{},
 		silentResets: strings.HasPrefix(c.capabilities.Version, "4."),
 	}
@@ -98,7 +99,7 @@ func (r *receiver) brokers(ctx context.Context) []*broker {
 	var brokers []*broker
 	var absent []string
 	for _, t := range r.topics() {
-		route, _ := t.find(ctx)
+		route, _ := t.findWithin(ctx, r.routeLife())
 		if route == nil {
 			return nil
 		}

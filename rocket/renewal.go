@@ -15,7 +15,7 @@ import (
 
 const (
 	// renewalCheck is how often dead letters are looked at, at the least.
-	renewalCheck = time.Minute
+	renewalCheck = 5 * time.Minute
 	// soonestRenewal is a third of the shortest retention that a broker can be set to.
 	soonestRenewal = 20 * time.Minute
 )
@@ -83,11 +83,12 @@ func (n renewer) sweep(ctx context.Context, share share) (age time.Duration, err
 
 // oldestUnread returns when that letter of a queue was stored, or zero if there is none.
 func (n renewer) oldestUnread(ctx context.Context, s *session, q queueID) (time.Time, error) {
-	from, _, err := s.offset(ctx, q, n.name)
-	if err != nil {
+	end, err := s.bound(ctx, remoting.GetMaxOffset, q, n.members)
+	if err != nil || end == 0 {
 		return time.Time{}, err
 	}
-	if end, err := s.bound(ctx, remoting.GetMaxOffset, q, n.members); err != nil || end <= from {
+	from, _, err := s.offset(ctx, q, n.name)
+	if err != nil || end <= from {
 		return time.Time{}, err
 	}
 	stored, _, err := s.storedAt(ctx, q, n.members, from)
@@ -146,7 +147,7 @@ func (n renewer) renew(ctx context.Context, b *broker, q queueID, before time.Ti
 				return false, err
 			}
 			held, err := s.lock(ctx, n.members, self.session, q)
-			if err != nil || held[q] || !reading || time.Since(began) > renewalCheck {
+			if err != nil || held[q] || !reading || time.Since(began) > time.Minute {
 				return held[q], err
 			}
 			_ = driverkit.Sleep(n.of.workers.Wanted(), 4*tick) // for the reader's handlers to end

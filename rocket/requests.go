@@ -28,19 +28,19 @@ type queueID struct {
 type pull struct {
 	from  int64
 	count int
-	tags  string // empty for all
-	wait  bool
+	tags  string        // empty for all
+	hold  time.Duration // how long to wait for messages
 }
 
 func (s *session) pullRequest(q queueID, group string, p pull) *remoting.Request {
 	req, flags := &remoting.Request{Code: remoting.Pull}, pullHasSubscription
-	if p.wait {
-		req.Hold, flags = pullHold+holdSweep, flags|pullWaits
+	if p.hold > 0 {
+		req.Hold, flags = p.hold+holdSweep, flags|pullWaits
 	}
 	req.Fields = []remoting.Field{
 		remoting.Text("consumerGroup", group), remoting.Text("topic", q.topic), remoting.Number("queueId", q.index),
 		remoting.Number("queueOffset", p.from), remoting.Number("maxMsgNums", p.count), remoting.Number("sysFlag", flags),
-		remoting.Text("commitOffset", "0"), remoting.Number("suspendTimeoutMillis", pullHold.Milliseconds()),
+		remoting.Text("commitOffset", "0"), remoting.Number("suspendTimeoutMillis", p.hold.Milliseconds()),
 		remoting.Text("subscription", cmp.Or(p.tags, "*")), remoting.Text("subVersion", "0"),
 		remoting.Text("expressionType", "TAG"), remoting.Text("bname", s.broker.name),
 	}

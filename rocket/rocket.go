@@ -190,7 +190,7 @@ func (c *conn) Close() error {
 func (c *conn) keepOn(ctx context.Context, w *driverkit.Workers[*broker], brokers func(context.Context) []*broker) error {
 	w.Config, w.Tasks, w.Grace = &c.cfg, c.tasks, brokerGrace
 	w.Watch = func(ctx context.Context) []*broker {
-		if driverkit.Sleep(ctx, brokersPeriod) != nil {
+		if driverkit.Sleep(ctx, untilNext(brokersPeriod)) != nil {
 			return nil
 		}
 		return brokers(ctx)

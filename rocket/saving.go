@@ -87,7 +87,7 @@ func (q *queue) checkpointLocked(held bool) checkpoint {
 }
 
 // nextSaveLocked returns the write that is due, if any, and whether another soon will be.
-func (q *queue) nextSaveLocked(now time.Time) (write func(context.Context) error, soon bool) {
+func (q *queue) nextSaveLocked(now time.Time, watched bool) (write func(context.Context) error, soon bool) {
 	floor := q.floorLocked()
 	if now.Sub(q.sampledAt) >= lagPeriod {
 		q.lagging, q.sample, q.sampledAt = floor < q.sample, q.deliveredEnd, now
@@ -105,7 +105,7 @@ func (q *queue) nextSaveLocked(now time.Time) (write func(context.Context) error
 		write = func(ctx context.Context) error { return q.save(ctx, c, staged) }
 	case plain && floor != q.stored:
 		write = func(ctx context.Context) error { return q.store(ctx, floor) }
-	case now.Sub(q.watchedAt) >= watchPeriod:
+	case watched:
 		write = func(ctx context.Context) error {
 			_, err := q.heedReset(ctx)
 			return err

@@ -46,6 +46,7 @@ func TestLockedDown(t *testing.T) {
 	t.Run("PublishesWithPubAlone", l.publishesWithPubAlone)
 	t.Run("FollowsARotatedSecret", l.followsARotatedSecret)
 	t.Run("OverridesNoDenial", l.overridesNoDenial)
+	t.Run("RepliesWithAndWithoutLabels", l.replies)
 	t.Run("NamesWhatIsMissing", l.namesWhatIsMissing)
 }
 

@@ -251,7 +251,7 @@ func (t *topic) sendRequest(to target, e envelope) *remoting.Request {
 	}
 	return &remoting.Request{Code: code, Body: e.body, Fields: []remoting.Field{
 		remoting.Text("a", e.producerGroup), remoting.Text("b", t.name),
-		remoting.Text("c", templateTopic), remoting.Number("d", t.client.queues),
+		remoting.Text("c", templateTopic), remoting.Number("d", t.newQueues()),
 		remoting.Number("e", to.queue), remoting.Number("f", e.sysFlag), remoting.Number("g", e.born.UnixMilli()),
 		remoting.Number("h", e.flag), remoting.Text("i", string(e.properties)), remoting.Text("j", "0"),
 		remoting.Text("m", batch), remoting.Text("n", to.broker.name),

@@ -123,8 +123,10 @@ func (reg *registration) beat(ctx context.Context, clientID string) error {
 	if time.Since(reg.beaten) < memberHeartbeat {
 		return nil
 	}
-	reg.clientID = clientID
 	err := reg.heartbeat(ctx, consumer, reg.group, clientID)
+	if !remoting.Refused(err, remoting.NoPermission) { // then leaving would be refused too
+		reg.clientID = clientID
+	}
 	if _, refused := errors.AsType[*remoting.Refusal](err); err == nil {
 		reg.beaten = time.Now()
 	} else if !refused {

@@ -41,6 +41,8 @@ type topic struct {
 	busyUntil atomic.Int64
 	finding   atomic.Pointer[typeFinding]
 	granted   atomic.Bool
+	// deniedUntil is in Unix nanoseconds. See [conn.publishLabelled].
+	deniedUntil atomic.Int64
 	// searchable says whether this user may look for a message by its ID.
 	searchable atomic.Pointer[bool]
 
@@ -77,6 +79,7 @@ func (c *conn) topicFor(to driver.Address) *topic {
 	defer c.mu.Unlock()
 	if t = c.topics[name]; t == nil {
 		t = &topic{client: c, name: c.namespace.topic(name), Traits: c.cfg.TraitsOf(name), creating: make(chan struct{}, 1)}
+		t.NoGroups = t.NoGroups || driver.KindOf(name) == labelsKind
 		t.turn.Store(rand.Uint32())
 		c.topics[name] = t
 	}
@@ -170,8 +173,10 @@ func (t *topic) adopt(ctx context.Context, shares map[string]share, found record
 }
 
 // find returns the route, or nil if the topic does not exist.
-func (t *topic) find(ctx context.Context) (*route, error) {
-	r := t.current(routeLife)
+func (t *topic) find(ctx context.Context) (*route, error) { return t.findWithin(ctx, routeLife) }
+
+func (t *topic) findWithin(ctx context.Context, life time.Duration) (*route, error) {
+	r := t.current(life)
 	if r == nil {
 		return t.lookUp(ctx)
 	}

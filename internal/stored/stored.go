@@ -71,6 +71,7 @@ func Traits(topic string) driver.Traits {
 	return driver.Traits{
 		Internal: kind != "", DeadLetters: kind == deadKind,
 		OneGroup: kind == deadKind || kind == halvesKind, NoGroups: kind == noticesKind || kind == repliesKind,
+		Addressed: kind == repliesKind,
 	}
 }
 
