@@ -145,6 +145,10 @@ func limitsHoldOverABacklog(t *trial) {
 		return context.Cause(ctx)
 	}, mq.WithConcurrency(concurrency), mq.WithMaxInFlight(window))
 	slow.awaitTotal(concurrency)
+	// Once there is another member, this one may read messages to pass them on.
+	if time.Sleep(3 * moment); read.Load() > backlog*size/2 {
+		t.Errorf("a member that had started %d messages of %d bytes read %d bytes", slow.total(), size, read.Load())
+	}
 
 	quick := t.open().consume(topic, billing, nil)
 	share := len(ids) / 2
@@ -159,9 +163,6 @@ func limitsHoldOverABacklog(t *trial) {
 	}
 	if overfull() {
 		t.Errorf("a member with an in-flight limit of %d held %d messages", window, held.peak.Load())
-	}
-	if read.Load() > backlog*size/2 {
-		t.Errorf("a member that had started %d messages of %d bytes read %d bytes", slow.total(), size, read.Load())
 	}
 	close(release)
 	if !t.reaches(len(ids), func() int { return slow.total() + quick.total() }) {

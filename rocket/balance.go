@@ -11,9 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/mq/mq/driver"
 	"github.com/mq/mq/driver/driverkit"
-	"github.com/mq/mq/internal/wait"
 	"github.com/mq/mq/rocket/internal/remoting"
 )
 
@@ -183,38 +181,6 @@ func (m *member) listMembers(ctx context.Context) (members map[int64]identity, s
 	return members, settling, nil
 }
 
-// noteMembers takes from the list what offers and claims depend on.
-func (m *member) noteMembers(members map[int64]identity, clients []string, listedAt time.Time) {
-	r := m.receiver
-	var sessions []int64
-	var mixed, helped bool
-	for receiver, id := range members {
-		sessions = append(sessions, id.session)
-		mixed, helped = mixed || id.session&keepsJournal == 0, helped || receiver != r.id && !id.idle
-	}
-	// Dead letters are moved under their readers, and undecided transactions are no work to share.
-	shares := r.mode == driver.Shared && !r.guest && !r.topic.Internal
-	advertised := r.advertisedBy(clients, m.self)
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	was := m.sharing
-	m.sessions, m.listedAt, m.mixed, m.sharing = sessions, listedAt, mixed, shares && helped && !mixed
-	if m.sharing && !was {
-		wait.Notify(m.offerable)
-		for _, q := range m.queues {
-			q.pullLocked()
-		}
-	}
-	if !shares {
-		return
-	}
-	if slices.ContainsFunc(advertised, func(id queueID) bool { return !slices.Contains(m.othersOffer, id) }) {
-		m.searchAt, m.foundAt = time.Time{}, time.Now()
-		wait.Notify(m.claimable)
-	}
-	m.othersOffer = advertised
-}
-
 // freeDeadLocks frees the locks of the sessions that have gone, which would otherwise
 // outlive them by a minute. It reports whether some are still within their grace.
 func (m *member) freeDeadLocks(ctx context.Context, members map[int64]identity, queues []queueID) (graced bool, err error) {
@@ -231,27 +197,17 @@ func (m *member) freeDeadLocks(ctx context.Context, members map[int64]identity, 
 				m.suspects[session] = time.Now()
 			}
 		default:
-			if err := m.control.unlock(ctx, r.members, session, append(m.openOfferSlots(), queues...)...); err != nil {
+			if err := m.control.unlock(ctx, r.members, session, queues...); err != nil {
+				return false, err
+			}
+			m.departed[session] = time.Now()
+			if err := m.freeOfferLocks(ctx); err != nil {
 				return false, err
 			}
 			delete(m.suspects, session)
 		}
 	}
 	return graced, nil
-}
-
-// openOfferSlots lists those that a claimant may have died with the lock of.
-func (m *member) openOfferSlots() (slots []queueID) {
-	m.receiver.mu.Lock()
-	defer m.receiver.mu.Unlock()
-	for _, q := range m.queues {
-		for place, o := range q.offers {
-			if o.isOpen() {
-				slots = append(slots, q.offerSlot(place))
-			}
-		}
-	}
-	return slots
 }
 
 // balance renews the member's locks, takes the free queues of its share and
@@ -351,5 +307,8 @@ func (m *member) takeShare(ctx context.Context, wanted []queueID) (refused []que
 			refused = append(refused, id)
 		}
 	}
-	return refused, m.start(taken, func(id queueID) (resumption, error) { return m.resume(ctx, id) })
+	if err = m.start(taken, func(id queueID) (resumption, error) { return m.resume(ctx, id) }); err == nil && len(taken) > 0 {
+		err = m.freeOfferLocks(ctx)
+	}
+	return refused, err
 }

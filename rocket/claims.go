@@ -3,6 +3,7 @@ package rocket
 import (
 	"context"
 	"errors"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"strconv"
@@ -67,9 +68,7 @@ func (g *group) advertisedBy(clients []string, self identity) (queues []queueID)
 
 // tendClaims is a round of the claimant's part. It returns when the next is due, or 0 for never.
 func (m *member) tendClaims(ctx context.Context) (due time.Duration, err error) {
-	err = driverkit.Each([]func(context.Context) error{m.answerClaims, m.claimOffers}, func(_ int, step func(context.Context) error) error {
-		return step(ctx)
-	})
+	err = concurrently(ctx, m.answerClaims, m.claimOffers)
 	r := m.receiver
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -170,20 +169,21 @@ func (m *member) claimAmong(ctx context.Context, id queueID, places []int) (trie
 			break
 		}
 		unused := n // under the mutex
-		err = m.changeOffers(ctx, id, places[tried:][:n], m.self.session, func(place int, word offerWord) error {
+		err = m.changeOffers(ctx, id, places[tried:][:n], claimantOf(m.self.session), func(place int, word offerWord) error {
 			c := &claim{member: m, queueID: id, place: place, word: word.with(offerClaimed, word.deliveries())}
 			d, err := c.fetch(ctx)
 			r.mu.Lock()
 			defer r.mu.Unlock()
 			r.lastClaim++
-			r.claims[r.lastClaim] = c
+			receipt := driver.Receipt{Source: m.claimSource, Tag: r.lastClaim}
+			r.claims[receipt] = c
 			switch {
 			case err != nil, r.closing:
 				c.answer = word
 			case d == nil: // the owner finds out what became of it
 				c.answer = word.with(offerWithdrawn, word.deliveries())
 			default:
-				unused, m.foundAt, d.Receipt = unused-1, time.Now(), driver.Receipt{Source: m.claimSource, Tag: r.lastClaim}
+				unused, m.foundAt, d.Receipt = unused-1, time.Now(), receipt
 				r.inbox.Deliver([]driver.Delivery{*d})
 				return nil
 			}
@@ -198,20 +198,41 @@ func (m *member) claimAmong(ctx context.Context, id queueID, places []int) (trie
 	return tried, err
 }
 
+func concurrently(ctx context.Context, steps ...func(context.Context) error) error {
+	return driverkit.Each(steps, func(_ int, step func(context.Context) error) error { return step(ctx) })
+}
+
+func (c *claim) write(ctx context.Context) error {
+	m := c.member
+	words := map[queueID]int64{c.offerSlot(c.place): int64(c.word), c.claimantSlot(c.place): c.word.claimantWord(m.self.session)}
+	return eachOf(slices.Collect(maps.Keys(words)), func(slot queueID) error {
+		return m.control.storeOffset(ctx, slot, m.receiver.name, words[slot])
+	})
+}
+
+// read asks again through the proxy, which can drop a reply.
+func (c *claim) read(ctx context.Context) (page, error) {
+	m, limit := c.member, driverkit.Forever
+	if m.receiver.client.proxied {
+		limit = laterRecheck
+	}
+	for ; ; limit *= 2 {
+		bounded, cancel := context.WithTimeout(ctx, limit)
+		got, err := m.pulls.read(bounded, c.queueID, m.receiver.members, c.word.offset(), 1)
+		if cancel(); ctx.Err() != nil || !errors.Is(err, context.DeadlineExceeded) {
+			return got, err
+		}
+	}
+}
+
 // fetch writes the claim and reads its message, which is nil if the queue no longer has it.
 func (c *claim) fetch(ctx context.Context) (*driver.Delivery, error) {
-	m, r := c.member, c.member.receiver
+	r := c.member.receiver
 	var got page
-	err := driverkit.Each([]func() error{
-		func() error { return m.control.storeOffset(ctx, c.offerSlot(c.place), r.name, int64(c.word)) },
-		func() error {
-			return m.control.storeOffset(ctx, c.claimantSlot(c.place), r.name, c.word.claimantWord(m.self.session))
-		},
-		func() (err error) {
-			got, err = m.pulls.read(ctx, c.queueID, r.members, c.word.offset(), 1)
-			return err
-		},
-	}, func(_ int, step func() error) error { return step() })
+	err := concurrently(ctx, c.write, func(ctx context.Context) (err error) {
+		got, err = c.read(ctx)
+		return err
+	})
 	if err != nil || len(got.records) == 0 || got.records[0].QueueOffset != c.word.offset() {
 		return nil, err
 	}
@@ -223,9 +244,9 @@ func (c *claim) fetch(ctx context.Context) (*driver.Delivery, error) {
 	return &d, nil
 }
 
-// settleClaimLocked takes the answer to a delivery that came from none of the receiver's queues.
+// settleClaimLocked takes the answer to a delivery that no queue is waiting for.
 func (r *receiver) settleClaimLocked(receipt driver.Receipt, state offerState) {
-	if c := r.claims[receipt.Tag]; c != nil && c.answer == 0 && c.member.claimSource == receipt.Source {
+	if c := r.claims[receipt]; c != nil && c.answer == 0 {
 		c.answer = c.word.with(state, c.deliveries)
 		r.inFlight--
 		wait.Notify(c.member.claimable)
@@ -235,17 +256,17 @@ func (r *receiver) settleClaimLocked(receipt driver.Receipt, state offerState) {
 // answerClaims writes the answers that have come.
 func (m *member) answerClaims(ctx context.Context) error {
 	r := m.receiver
-	var tags []uint64
+	var answered []driver.Receipt
 	r.mu.Lock()
-	for tag, c := range r.claims {
+	for receipt, c := range r.claims {
 		if c.member == m && c.answer != 0 {
-			tags = append(tags, tag)
+			answered = append(answered, receipt)
 		}
 	}
 	r.mu.Unlock()
-	return driverkit.Each(tags, func(_ int, tag uint64) error {
+	return eachOf(answered, func(receipt driver.Receipt) error {
 		r.mu.Lock()
-		c := r.claims[tag]
+		c := r.claims[receipt]
 		r.mu.Unlock()
 		// An owner that took over after a crash may have put another offer there.
 		word, err := m.control.readOffer(ctx, c.queueID, r.name, c.place)
@@ -255,63 +276,27 @@ func (m *member) answerClaims(ctx context.Context) error {
 		if err == nil {
 			r.mu.Lock()
 			defer r.mu.Unlock()
-			delete(r.claims, tag)
+			delete(r.claims, receipt)
 		}
 		return err
 	})
 }
 
 // endClaimsLocked takes the member's unanswered claims out of the window, to be open
-// again. It reports whether there were any.
-func (m *member) endClaimsLocked() (some bool) {
-	r := m.receiver
-	for _, c := range r.claims {
+// again.
+func (m *member) endClaimsLocked() {
+	r, lost := m.receiver, map[driver.Source]bool{}
+	for receipt, c := range r.claims {
 		if c.member == m && c.answer == 0 {
-			c.answer, some = c.word.with(offerOpen, c.word.deliveries()), true
+			c.answer, lost[receipt.Source] = c.word.with(offerOpen, c.word.deliveries()), true
 			r.inFlight--
+		}
+	}
+	for source := range lost {
+		if !r.closing {
+			r.inbox.Lost(source)
 		}
 	}
 	r.kept -= m.kept
 	m.kept, m.othersOffer = 0, nil
-	return some
-}
-
-// repeat runs a step when it is woken and when the step asks for it, until stop is
-// closed. A paced step is not woken within an offerPeriod of its last round.
-func (m *member) repeat(ctx context.Context, stop, wake <-chan struct{}, paced bool, step func(context.Context) (time.Duration, error)) {
-	timer := time.NewTimer(driverkit.Forever)
-	defer timer.Stop()
-	for failures := 0; ; {
-		select {
-		case <-wake:
-		case <-timer.C:
-		case <-stop:
-			return
-		}
-		due, err := step(ctx)
-		var rest time.Duration
-		if err == nil {
-			failures = 0
-		} else if failures++; driverkit.WorthLogging(failures) && !errors.Is(err, context.Canceled) && !m.control.Broken() {
-			m.receiver.client.cfg.Logger.Warn("mq: cannot share waiting messages with other members; trying again",
-				"of", m.receiver.what, "broker", m.broker.name, "error", err)
-		}
-		switch {
-		case err != nil:
-			rest, due = driverkit.ReconnectWait(failures), 0
-		case due == 0:
-			due = driverkit.Forever
-		case paced:
-			rest = offerPeriod
-		}
-		if rest > 0 {
-			timer.Reset(rest)
-			select {
-			case <-timer.C:
-			case <-stop:
-				return
-			}
-		}
-		timer.Reset(due - rest)
-	}
 }

@@ -58,6 +58,8 @@ func (m *member) tend(ctx context.Context) (busy bool, err error) {
 		switch {
 		case wait.Closed(q.settled):
 			chores = append(chores, func() error { return m.giveUp(ctx, q) })
+		case q.claimsRunningLocked(now):
+			chores = append(chores, func() error { return q.claimRunning(ctx) })
 		case len(q.released) > 0 && q.settled == nil && time.Since(q.releasedAt) >= releaseGrace:
 			offsets := q.released
 			q.released = nil
@@ -111,11 +113,9 @@ func (m *member) leave(ctx context.Context) error {
 	m.leaving = true
 	queues := m.served()
 	r.mu.Lock()
-	if m.endClaimsLocked() && !r.closing {
-		r.inbox.Lost(m.claimSource)
-	}
+	m.endClaimsLocked()
 	for _, q := range queues {
-		if q.unwanted = true; !r.closing { // the broker has left the route
+		if q.unwanted = true; !r.closing && !q.outlived { // the broker has left the route
 			r.inbox.Lost(q.source)
 		}
 		if q.stopLocked(); m.private() {

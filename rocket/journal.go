@@ -109,7 +109,7 @@ func (j *journal) addDoneOffers(ctx context.Context, s *session, spans []span) e
 			offers = append(offers, i)
 		}
 	}
-	return eachWord(offers, func(i int) error {
+	return eachOf(offers, func(i int) error {
 		word, err := s.readOffer(ctx, j.queueID, j.group, spans[i].offer.place())
 		if word.is(spans[i].offer.word(spans[i].from)) && word.state() == offerDone {
 			spans[i].offer = 0
@@ -129,7 +129,7 @@ func (j *journal) read(ctx context.Context, s *session, serial int64) (c checkpo
 	for i := range len(content) / wordBytes {
 		words = append(words, i)
 	}
-	err = eachWord(words, func(i int) error {
+	err = eachOf(words, func(i int) error {
 		word, _, err := s.offset(ctx, j.wordSlot(serial, 1+i), j.group)
 		copy(content[i*wordBytes:][:wordBytes], binary.LittleEndian.AppendUint64(nil, uint64(word)))
 		return err
@@ -164,7 +164,7 @@ func (j *journal) save(ctx context.Context, s *session, c checkpoint, stored int
 		}
 	}
 	*bank = nil
-	err = eachWord(changed, func(i int) error {
+	err = eachOf(changed, func(i int) error {
 		return s.storeOffset(ctx, j.wordSlot(serial, i), j.group, serial&serialMask<<(8*wordBytes)|words[i])
 	})
 	if err == nil && c.floor != stored {
@@ -179,9 +179,10 @@ func (j *journal) save(ctx context.Context, s *session, c checkpoint, stored int
 	return len(changed), err
 }
 
-func eachWord(words []int, do func(word int) error) error {
-	for some := range slices.Chunk(words, wordsAtOnce) {
-		if err := driverkit.Each(some, func(_, word int) error { return do(word) }); err != nil {
+// eachOf calls do for every item, wordsAtOnce at a time.
+func eachOf[T any](items []T, do func(T) error) error {
+	for some := range slices.Chunk(items, wordsAtOnce) {
+		if err := driverkit.Each(some, func(_ int, item T) error { return do(item) }); err != nil {
 			return err
 		}
 	}

@@ -23,8 +23,8 @@ const (
 	balancePeriod = time.Second
 	// memberHeartbeat is well inside the two minutes for which a heartbeat counts.
 	memberHeartbeat = 30 * time.Second
-	// lockTrust is how long a lock is relied on, of the minute that it lasts.
-	lockTrust = 45 * time.Second
+	// lockTrust is how long a lock is relied on, of the lockLife that it lasts.
+	lockTrust, lockLife = 45 * time.Second, time.Minute
 )
 
 var (
@@ -82,6 +82,8 @@ type member struct {
 	awaitedUntil   time.Time
 	// suspects are sessions that may hold locks, with when each was first missed.
 	suspects map[int64]time.Time
+	// departed are those whose queue locks have been freed, with when.
+	departed map[int64]time.Time
 	// locked has the queues whose locks this session may hold, whatever the replies said.
 	locked            map[queueID]bool
 	renewed, enquired time.Time
@@ -95,7 +97,7 @@ func newMember(r *receiver, b *broker, known *route) *member {
 		receiver: r, broker: b, changed: make(chan struct{}, 1), dirty: make(chan struct{}, 1), urgent: make(chan struct{}, 1),
 		offerable: make(chan struct{}, 1), claimable: make(chan struct{}, 1),
 		queues: map[queueID]*queue{}, suspects: map[int64]time.Time{},
-		former: map[queueID]*recollection{},
+		former: map[queueID]*recollection{}, departed: map[int64]time.Time{},
 	}
 	if known != nil {
 		m.atStart = known.shareOf(b).reads
@@ -236,22 +238,6 @@ func (m *member) Serve(ctx context.Context, quit <-chan struct{}) (err error) {
 	}
 }
 
-// startSharing tends offers and claims until stop is called, which lets a round finish.
-func (m *member) startSharing(ctx context.Context) (stop func()) {
-	if m.receiver.mode != driver.Shared {
-		return func() {}
-	}
-	var running sync.WaitGroup
-	stopped := make(chan struct{})
-	wait.Notify(m.claimable) // for the answers that an outage has held up
-	running.Go(func() { m.repeat(ctx, stopped, m.offerable, true, m.tendOffers) })
-	running.Go(func() { m.repeat(ctx, stopped, m.claimable, false, m.tendClaims) })
-	return sync.OnceFunc(func() {
-		close(stopped)
-		running.Wait()
-	})
-}
-
 // disconnect lets go of the member's sockets. The broker then counts it out, so it
 // must start nothing more from its queues.
 func (m *member) disconnect() {
@@ -268,9 +254,7 @@ func (m *member) disconnect() {
 			q.loseLocked()
 		}
 	}
-	if m.endClaimsLocked() {
-		r.inbox.Lost(m.claimSource)
-	}
+	m.endClaimsLocked()
 	r.deliverLocked()
 	r.mu.Unlock()
 	for _, reg := range slices.Compact([]*registration{m.advert, m.idler, pulls, m.control}) {

@@ -3,7 +3,6 @@ package rocket
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -186,7 +185,7 @@ func (q *queue) makeOffers(ctx context.Context) error {
 		}
 		d := &q.waiting[0]
 		e := q.find(int64(d.Receipt.Tag))
-		t := ticket(place<<nonceBits | (1 + rand.IntN(1<<nonceBits-1)))
+		t := newTicket(place)
 		places, words[place] = append(places, place), t.word(e.offset).with(offerOpen, int(e.deliveries))
 		q.addOfferLocked(t, words[place], time.Now().Add(slowestLook))
 		e.progress, q.deliveredEnd = offered, max(q.deliveredEnd, e.offset+1)
@@ -249,7 +248,7 @@ func (q *queue) reviewOffers(ctx context.Context) error {
 
 func (q *queue) lookAt(ctx context.Context, offers []*offer) error {
 	m, r := q.member, q.member.receiver
-	return driverkit.Each(offers, func(_ int, o *offer) error {
+	return eachOf(offers, func(o *offer) error {
 		word, err := m.control.readOffer(ctx, q.queueID, r.name, o.place())
 		if err != nil {
 			return err
@@ -321,9 +320,11 @@ func (q *queue) findClaimant(ctx context.Context, o *offer) error {
 	}
 	// One that left in good order may have answered since the slot was read.
 	word, err := m.control.readOffer(ctx, q.queueID, r.name, o.place())
-	if err == nil && word == claimed {
+	if slot := q.offerSlot(o.place()); err == nil && word == claimed {
 		word = word.with(offerOpen, word.deliveries()+1)
-		err = m.control.storeOffset(ctx, q.offerSlot(o.place()), r.name, int64(word))
+		if err = m.control.unlock(ctx, r.members, claimantOf(claimant), slot); err == nil {
+			err = m.control.storeOffset(ctx, slot, r.name, int64(word))
+		}
 	}
 	if err == nil {
 		r.mu.Lock()

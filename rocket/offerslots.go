@@ -3,6 +3,7 @@ package rocket
 import (
 	"context"
 	"errors"
+	"math/rand/v2"
 	"slices"
 
 	"github.com/mq/mq/driver/driverkit"
@@ -49,13 +50,19 @@ func (w offerWord) with(state offerState, deliveries int) offerWord {
 	return w>>kept<<kept | offerWord(min(deliveries, 1<<countBits-1))<<stateBits | offerWord(state)
 }
 
-// claimantWord says, by the last bits of its number, which session has claimed the offer.
+// claimantOf returns the last bits of a session's number, or of a claimant's word. They
+// are the name under which that session locks offers.
+func claimantOf(n int64) int64 { return n & (1<<offsetShift - 1) }
+
+// claimantWord says which session has claimed the offer.
 func (w offerWord) claimantWord(session int64) int64 {
-	return w.offset()<<offsetShift | session&(1<<offsetShift-1)
+	return w.offset()<<offsetShift | claimantOf(session)
 }
 
 // ticket is an offer in a checkpoint: its place among the queue's, and a nonce that is never 0.
 type ticket int
+
+func newTicket(place int) ticket { return ticket(place<<nonceBits | (1 + rand.IntN(1<<nonceBits-1))) }
 
 func (t ticket) place() int { return int(t >> nonceBits) }
 

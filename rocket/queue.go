@@ -62,6 +62,8 @@ type queue struct {
 	drain               drain
 	settled             <-chan struct{}
 	stopped             bool
+	// outlived says that its deliveries have become claims, which are not lost with it.
+	outlived bool
 }
 
 // newQueueLocked starts to serve a queue.
@@ -145,8 +147,9 @@ func (q *queue) forgetLocked(held bool) {
 
 // loseLocked is forget for a queue whose deliveries can no longer be answered.
 func (q *queue) loseLocked() {
-	q.forgetLocked(true)
-	q.member.receiver.inbox.Lost(q.source)
+	if q.forgetLocked(true); !q.outlived {
+		q.member.receiver.inbox.Lost(q.source)
+	}
 }
 
 func (q *queue) attributes(more ...any) []any {

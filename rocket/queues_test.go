@@ -103,7 +103,7 @@ func membersChangeWithoutDuplicates(t *testing.T, url string, rounds int) {
 // Every queue of an ordered group has a handler that runs for longer than its lock lasts, while a
 // second member keeps asking for half of them.
 func locksOutlastSlowHandlers(t *testing.T, url string) {
-	const lockLife, slots = time.Minute, 32
+	const slots = 32
 	topic, release := unique("locks"), make(chan struct{})
 	first, second := open(t, url), open(t, url)
 	slow := &arrivals{byBody: map[string][]arrival{}}

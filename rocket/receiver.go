@@ -43,7 +43,7 @@ type receiver struct {
 	sources    map[driver.Source]*queue
 	ready      []*queue // those with messages waiting, in the order of their turns
 	batch      []driver.Delivery
-	claims     map[uint64]*claim // by their receipts' tags
+	claims     map[driver.Receipt]*claim
 	lastClaim  uint64
 	// waitingBytes are pulled and not yet in the window, and reservedBytes are expected of
 	// the pulls under way. The blocked queues wait in turn until there is room for more.
@@ -60,7 +60,7 @@ type receiver struct {
 
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
 	r := &receiver{
-		inbox: inbox, mode: intake.Mode, tags: tagFilter(intake.Tags), label: intake.Group, id: newID(), window: intake.Window, guest: intake.Guest, claims: map[uint64]*claim{},
+		inbox: inbox, mode: intake.Mode, tags: tagFilter(intake.Tags), label: intake.Group, id: newID(), window: intake.Window, guest: intake.Guest, claims: map[driver.Receipt]*claim{},
 		sources: map[driver.Source]*queue{}, attending: map[*broker]*member{}, ends: map[servedQueue]int64{}, troubles: map[*broker]error{},
 		silentResets: strings.HasPrefix(c.capabilities.Version, "4."),
 	}
@@ -156,6 +156,8 @@ func (r *receiver) settle(receipts []driver.Receipt, claimed offerState, mark fu
 				q.inFlight--
 				r.inFlight--
 			}
+		} else {
+			r.settleClaimLocked(receipt, claimed)
 		}
 	}
 	r.refillLocked()

@@ -77,10 +77,19 @@ func TestAClaimedMessageComesBackCounted(t *testing.T) {
 
 	crashing := o.join()
 	crashing.expect(t, "m1/1")
+	dead := crashing.Receiver.(*receiver)
+	dead.mu.Lock()
+	holder := claimantOf(dead.attending[crashing.conn.knownBrokers()[0]].self.session)
+	dead.mu.Unlock()
+	// As if it were to die before it could unlock the offer.
+	_, err := firstSession(t, o.admin).lock(t.Context(), dead.members, holder, queueID{o.intake.Topic, 0}.offerSlot(0))
+	must(t, err)
 	crashing.crash()
 
-	closing := o.join()
-	closing.expect(t, "m1/2")
+	closing, began := o.join(), time.Now()
+	if closing.expect(t, "m1/2"); time.Since(began) > lockTrust {
+		t.Fatal("the offer was free only when its lock had expired")
+	}
 	must(t, closing.Close(t.Context()))
 
 	owner.finishAllBut(owner.await(t, 1))
@@ -135,4 +144,22 @@ func TestAQueueWithClaimsIsNotLeftToTheFirstRelease(t *testing.T) {
 	if offset := o.offset(); offset != 2 {
 		t.Errorf("the offset is %d, want 2", offset)
 	}
+}
+
+func TestAQueueMovesWhileItsHandlerRuns(t *testing.T) {
+	t.Parallel()
+	o, owner := busyOwner(t, 1)
+	heir := o.join()
+	owner.SetWindow(0)
+	r := heir.Receiver.(*receiver)
+	eventually(t, "the queue has moved", func() bool {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		return r.queueAtLocked(r.client.knownBrokers()[0], queueID{o.intake.Topic, 0}) != nil
+	})
+	o.expect(heir, 0)
+	o.awaitReady(1)
+	owner.finishAllBut(owner.await(t, 1))
+	eventually(t, "the offset has passed both", func() bool { return o.offset() == 2 })
+	heir.expect(t, "last0/0")
 }
