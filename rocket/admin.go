@@ -154,6 +154,11 @@ func (c *conn) deleteDerivedGroup(ctx context.Context, sessions []*session, name
 
 func (c *conn) DeleteTopic(ctx context.Context, name string) error {
 	t := c.topicFor(driver.Address{Topic: name})
+	if t.Addressed {
+		if err := c.DeleteTopic(ctx, labelsOf(name).Topic); err != nil && !errors.Is(err, driver.ErrNotFound) {
+			return err
+		}
+	}
 	return c.administer(fmt.Sprintf("deleting topic %q", t.name), func() error {
 		var sessions []*session
 		err := t.mustExist(ctx)

@@ -18,9 +18,11 @@ func TestAReplyReachesItsLabelAlone(t *testing.T) {
 	t.Parallel()
 	c, topic := openDriver(t, testConfig(t, testbroker.URL(t, testbroker.Rocket))), stored.Replies(unique("asked")).Topic
 	inboxes := map[string]*inbox{"Aa": {}, "BB": {}, "other": {}}
+	var receivers []driver.Receiver
 	for label, in := range inboxes {
 		r, err := c.Receive(t.Context(), driver.Intake{Address: driver.Address{Topic: topic, Group: label}, Mode: driver.Private, Window: 10}, in)
 		must(t, err)
+		receivers = append(receivers, r)
 		if addressee, ok := r.(driver.Addressee); !ok || !addressee.Addressable() {
 			t.Fatal("the receiver is not addressable")
 		}
@@ -47,6 +49,11 @@ func TestAReplyReachesItsLabelAlone(t *testing.T) {
 			t.Errorf("%s got %q", label, got)
 		}
 	}
+	for _, r := range receivers {
+		must(t, r.Close(t.Context()))
+	}
+	must(t, c.DeleteTopic(t.Context(), topic))
+	wantError(t, c.topicFor(labelsOf(topic)).mustExist(t.Context()), driver.ErrNotFound)
 }
 
 // An account that was provisioned for the first release has no grant for labelled replies.

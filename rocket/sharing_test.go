@@ -158,7 +158,7 @@ func TestAQueueMovesWhileItsHandlerRuns(t *testing.T) {
 		return r.queueAtLocked(r.client.knownBrokers()[0], queueID{o.intake.Topic, 0}) != nil
 	})
 	o.expect(heir, 0)
-	o.awaitReady(1)
+	o.awaitUnfinished(1)
 	owner.finishAllBut(owner.await(t, 1))
 	eventually(t, "the offset has passed both", func() bool { return o.offset() == 2 })
 	heir.expect(t, "last0/0")

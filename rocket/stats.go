@@ -74,7 +74,7 @@ func (g *group) markClaims(ctx context.Context, q groupQueue, spans []span) erro
 			offers = append(offers, i)
 		}
 	}
-	return eachWord(offers, func(i int) error {
+	return eachOf(offers, func(i int) error {
 		s := &spans[i]
 		word, err := q.readOffer(ctx, q.queueID, g.name, s.offer.place())
 		if word.is(s.offer.word(s.from)) && word.state() == offerClaimed {
