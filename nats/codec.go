@@ -192,7 +192,7 @@ func (s *stored) decode(m *driver.Message) (unreadable error) {
 			if version, _ := strconv.Atoi(value); version > 1 {
 				unreadable = fmt.Errorf("%w: message format %d; this release reads 1", driver.ErrUnsupported, version)
 			}
-		case "Nats-Scheduler", "Nats-Schedule-Next": // left by the server's timer
+		case "Nats-Scheduler", "Nats-Schedule-Next", headerBatch, headerBatchSequence, headerBatchCommit: // they were for the server
 		default:
 			if setHeader(m, name, value); len(values) > 1 {
 				m.Native = repeated(s.header)

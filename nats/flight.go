@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
@@ -29,7 +30,8 @@ var errNoStream = fmt.Errorf("%w: no stream answers for the subject", driver.Err
 
 // flight publishes a batch without waiting between messages, and matches the confirms
 // to them. The server may refuse one message and take the next, so those of one key go
-// one at a time. A flight serves batch after batch, which spares it any allocation.
+// one at a time, or else as an atomic batch. A flight serves batch after batch, which
+// spares it any allocation.
 type flight struct {
 	socket       *socket
 	prefix       string   // of the reply subjects
@@ -42,6 +44,7 @@ type flight struct {
 
 	slots   []slot
 	lastOf  map[chain]int
+	deep    []driver.Address // those with a long chain
 	awaited int
 	early   bool // each result is reported as it comes
 }
@@ -55,7 +58,9 @@ type chain struct {
 type slot struct {
 	outgoing
 	next    int    // the slot that waits for this one, or 0
-	follows bool   // it waits for another
+	depth   int    // how many it waits for
+	inBatch bool   // it has gone in an atomic batch
+	batch   []int  // the slots of the atomic batch that it commits
 	sentTo  string // the subject, while the confirm is awaited
 }
 
@@ -94,7 +99,7 @@ func (f *flight) retire(clean bool) {
 	f.silence.Stop()
 	clear(f.slots)
 	clear(f.lastOf)
-	f.slots, f.early, f.encoder.Data = f.slots[:0], false, nil
+	f.slots, f.deep, f.early, f.encoder.Data = f.slots[:0], f.deep[:0], false, nil
 	s.mu.Lock()
 	if clean = clean && len(s.flights) < maxIdleFlights; clean {
 		s.flights = append(s.flights, f)
@@ -109,13 +114,15 @@ func (f *flight) retire(clean bool) {
 func (f *flight) add(m *driver.Outgoing, r *route) {
 	i, added := len(f.slots), slot{outgoing: outgoing{m, r}}
 	if m.Key != "" && m.DueAt.IsZero() {
-		var before int
-		if before, added.follows = f.lastOf[chain{m.To, m.Key}]; added.follows {
-			f.slots[before].next = i
+		if before, follows := f.lastOf[chain{m.To, m.Key}]; follows {
+			f.slots[before].next, added.depth = i, f.slots[before].depth+1
+		}
+		if added.depth == atomicDepth && r.atomic && !slices.Contains(f.deep, m.To) {
+			f.deep = append(f.deep, m.To)
 		}
 		f.lastOf[chain{m.To, m.Key}] = i
 	}
-	f.early = f.early || added.follows || i > 0 && m.To.Topic != f.slots[0].Topic
+	f.early = f.early || added.depth > 0 || i > 0 && m.To.Topic != f.slots[0].Topic
 	if f.slots = append(f.slots, added); i == len(f.replyTo) {
 		f.replyTo = append(f.replyTo, f.prefix+strconv.Itoa(i))
 	}
@@ -124,8 +131,11 @@ func (f *flight) add(m *driver.Outgoing, r *route) {
 // run returns when every message has its result.
 func (f *flight) run(ctx context.Context, c *conn, early bool) {
 	f.early = f.early || early
+	for _, to := range f.deep {
+		f.sendAtomic(c, to)
+	}
 	for i := range f.slots {
-		if !f.slots[i].follows {
+		if f.slots[i].depth == 0 && !f.slots[i].inBatch {
 			f.send(c, i)
 		}
 	}
@@ -196,7 +206,9 @@ func (f *flight) take(c *conn, reply *natsgo.Msg) {
 	if err != nil || i < 0 || i >= len(f.slots) || f.slots[i].sentTo == "" {
 		return
 	}
-	if isConfirm, err := readConfirm(reply, f.slots[i].confirm); isConfirm {
+	if isConfirm, err := readConfirm(reply, f.slots[i].confirm); isConfirm && f.slots[i].inBatch {
+		f.finishAtomic(c, f.slots[i].batch, err)
+	} else if isConfirm {
 		f.finish(c, i, err)
 	}
 }
@@ -247,7 +259,7 @@ func (f *flight) finish(c *conn, i int, err error) {
 			m.Complete()
 		}
 		switch {
-		case m.next == 0:
+		case m.next == 0 || f.slots[m.next].inBatch:
 			return
 		case !resent:
 			f.send(c, m.next)

@@ -253,3 +253,29 @@ func TestAKeyIsNotStoredPastAMessageThatIsToBeResent(t *testing.T) {
 	more, _, _ := sent.Pending()
 	equal(t, "sent behind it", more, 0)
 }
+
+func TestARunOfOneKeyIsStoredInOrderWhetherOrNotTheServerTakesItsBatch(t *testing.T) {
+	t.Parallel()
+	server := testbroker.StartNATS(t, testbroker.NATSOptions{})
+	reconfigure(t, server, "jetstream {", "jetstream { limits { batch { max_msgs: 50 } },")
+	conn, js := openDriver(t, server.Addr), plainClient(t, server.URL)
+	for topic, want := range map[string]struct {
+		count  int
+		atomic bool
+	}{"taken": {50, true}, "refused": {51, false}} {
+		var batch []*driver.Outgoing
+		for i := range want.count {
+			batch = append(batch, &driver.Outgoing{To: driver.Address{Topic: topic}, Message: driver.Message{ID: fmt.Sprint(i), Key: "k"}})
+		}
+		conn.Publish(t.Context(), batch)
+		stream, err := js.Stream(t.Context(), topic)
+		must(t, err)
+		equal(t, "stored", stream.CachedInfo().State.Msgs, uint64(want.count))
+		for i, sent := range batch {
+			m, err := stream.GetMsg(t.Context(), uint64(i+1))
+			must(t, errors.Join(err, sent.Err))
+			equal(t, "ID", m.Header.Get("mq-id"), sent.ID)
+			equal(t, "in a batch", m.Header.Get("Nats-Batch-Id") != "", want.atomic)
+		}
+	}
+}

@@ -27,6 +27,7 @@ type route struct {
 	destination
 	subject   string
 	confirm   []byte // how the stream's confirm begins
+	atomic    bool   // the stream takes atomic batches
 	schedules string // for a scheduled one, the start of the subject that it waits under
 }
 
@@ -114,16 +115,17 @@ func (a api) makeRoute(ctx context.Context, to destination) (*route, error) {
 		return nil, err
 	}
 
-	r, stream, reader := &route{destination: to, subject: t.all}, t.stream, everyGroup
+	r, stream, reader := &route{destination: to, subject: t.all}, t.own, everyGroup
 	if to.Group != "" && !traits.OneGroup {
 		reader = a.consumerOf(to.Group)
 		r.subject = t.groupSubject(reader)
 	} else if subject, err := t.publishSubject(); err != nil {
 		return nil, err
 	} else if t.plain != nil && !to.scheduled {
-		r.subject, stream = subject, t.plain.CachedInfo().Config.Name
+		r.subject, stream = subject, t.plain
 	}
-	r.confirm = fmt.Appendf(nil, `{"stream":%q,`, stream)
+	cfg := stream.CachedInfo().Config
+	r.confirm, r.atomic = fmt.Appendf(nil, `{"stream":%q,`, cfg.Name), cfg.AllowAtomicPublish
 	if to.scheduled {
 		r.schedules = t.schedules(reader)
 	}

@@ -78,7 +78,7 @@ func isOurs(stream jetstream.Stream) bool {
 func (a api) ownConfig(t *topic) jetstream.StreamConfig {
 	cfg := jetstream.StreamConfig{
 		Name: t.stream, Subjects: t.subjects(), Storage: jetstream.FileStorage, Replicas: a.replicas,
-		AllowMsgSchedules: true, AllowRollup: true, Metadata: map[string]string{metaLayout: layoutVersion},
+		AllowMsgSchedules: true, AllowRollup: true, AllowAtomicPublish: true, Metadata: map[string]string{metaLayout: layoutVersion},
 	}
 	if a.cfg.TraitsOf(t.name).NoGroups {
 		cfg.Retention = jetstream.InterestPolicy
