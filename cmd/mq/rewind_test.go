@@ -1,11 +1,14 @@
 package main
 
 import (
+	"context"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/testbroker"
 )
 
@@ -42,4 +45,37 @@ func TestRewindRefusesBeforeItAsks(t *testing.T) {
 		s.run("rewind", s.topic, "g", when).exits(exitUnsupported, "no history")
 	}
 	s.run("rewind", s.topic, "g", "--to=2999-01-31T09:00:00Z").exits(exitUsage, "future")
+}
+
+// historyConn is the in-memory broker with a history that only notes where a group is put.
+type historyConn struct {
+	driver.Conn
+	driver.Inspector
+	driver.Historian
+}
+
+var (
+	soughtTimes     = make(chan time.Time, 1)
+	registerHistory = disguiseMem("history", func(conn driver.Conn) driver.Conn {
+		return historyConn{Conn: conn, Inspector: conn.(driver.Inspector)}
+	})
+)
+
+func (historyConn) Seek(_ context.Context, _ driver.Address, to time.Time) error {
+	soughtTimes <- to
+	return nil
+}
+
+func TestRewindGoesToTheTimeGiven(t *testing.T) {
+	registerHistory()
+	synctest.Test(t, func(t *testing.T) {
+		s := memShell(t).group()
+		s.url = strings.Replace(s.url, "mem", "history", 1)
+		want := time.Now().Add(-36 * time.Hour)
+		for _, when := range []string{"--by=1d12h", "--to=" + want.Format("2006-01-02 15:04:05-07:00")} {
+			s.run("rewind", s.topic, "g", when).exits(exitStopped, formatTime(want))
+			s.run("rewind", s.topic, "g", when, "-y").exits(exitOK)
+			equal(t, when, (<-soughtTimes).UTC(), want.UTC())
+		}
+	})
 }
