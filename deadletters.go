@@ -9,7 +9,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -26,9 +25,6 @@ func DeadLetterTopic(topic, group string) string {
 	return stored.DeadLetters(driver.Address{Topic: topic, Group: group}).Topic
 }
 
-// copyConcurrency lets the copies of a redrive or a move share writes.
-const copyConcurrency = 128
-
 // RedriveOption configures [Client.Redrive] and [Client.Discard].
 type RedriveOption func(*redriveSettings) error
 
@@ -37,6 +33,13 @@ type redriveSettings struct {
 	ids        map[string]bool
 	conditions []func(*Delivery) bool
 	edits      []func(*Message) error
+}
+
+func (s *redriveSettings) wants(m *driver.Message) bool {
+	if s.ids != nil && !s.ids[m.ID] {
+		return false
+	}
+	return !slices.ContainsFunc(s.conditions, func(wanted func(*Delivery) bool) bool { return !wanted(listed(s.Queue, m)) })
 }
 
 // RedriveIDs takes only the dead letters with these IDs.
@@ -82,10 +85,11 @@ func RedriveEach(report func(id string)) RedriveOption {
 }
 
 // Redrive returns a group's dead letters to that group alone, with their attempts
-// starting again and no expiry, and says how many. It takes those that are there when it starts
-// and that no other reader holds. Each leaves the dead letters only once its copy
-// is confirmed, so it is safe to interrupt: the copies under way then get up to
-// 10 s. If an outage may have cut it short it returns an error, and can be repeated.
+// starting again and no expiry, and says how many. Where the broker has order, those of
+// a key keep theirs. It takes those that are there when it starts and that no other
+// reader holds. Each leaves the dead letters only once its copy is confirmed, so it is
+// safe to interrupt: the copies under way then get up to 10 s. If an outage may have
+// cut it short it returns an error, and can be repeated.
 //
 // topic may also be a [DeadLetterTopic] or a [ParkedTopic], with any group.
 func (c *Client) Redrive(ctx context.Context, topic, group string, opts ...RedriveOption) (int, error) {
@@ -93,32 +97,31 @@ func (c *Client) Redrive(ctx context.Context, topic, group string, opts ...Redri
 	if err != nil {
 		return 0, err
 	}
-	var editing sync.Mutex
-	s.Visit = func(ctx context.Context, m *driver.Message) (bool, error) {
-		out := &driver.Outgoing{Message: *m, To: queue, Salvage: true}
-		if from, known := m.Headers[stored.DeadTopic]; known {
-			out.To = driver.Address{Topic: from, Group: m.Headers[stored.DeadGroup]}
+	s.To = c.publisher
+	s.Visit = func(out *driver.Outgoing) (bool, error) {
+		out.To, out.Salvage = queue, true
+		if from, known := out.Headers[stored.DeadTopic]; known {
+			out.To = driver.Address{Topic: from, Group: out.Headers[stored.DeadGroup]}
 		}
-		if stored.DeadLetters(out.To) != s.Queue || out.To == s.Queue {
-			return false, nil // a plain client put it here, and it has no group to return to
+		// One that a plain client put here has no group to return to.
+		if stored.DeadLetters(out.To) != s.Queue || out.To == s.Queue || !s.wants(&out.Message) {
+			return false, nil
 		}
 		out.Headers, out.Attempts, out.DueAt = stored.Without(out.Headers, stored.DeadPrefix), 0, time.Time{}
 		delete(out.Headers, stored.Expires)
-		if err := c.edit(&editing, &out.Message, s.edits); err != nil {
-			return false, fmt.Errorf("edit message %q: %w", m.ID, err)
+		if err := c.edit(&out.Message, s.edits); err != nil {
+			return false, fmt.Errorf("edit message %q: %w", out.ID, err)
 		}
-		return s.Copy(ctx, c.publisher, out)
+		return true, nil
 	}
 	return s.Run(ctx)
 }
 
 // edit changes what a user sees of m, and keeps the rest.
-func (c *Client) edit(turn *sync.Mutex, m *driver.Message, edits []func(*Message) error) error {
+func (c *Client) edit(m *driver.Message, edits []func(*Message) error) error {
 	if len(edits) == 0 {
 		return nil
 	}
-	turn.Lock()
-	defer turn.Unlock()
 	msg, kept := fromWire(m), stored.With(m.Headers, nil)
 	maps.DeleteFunc(kept, func(name, _ string) bool { return !strings.HasPrefix(name, driver.ReservedPrefix) })
 	msg.Headers = stored.With(msg.Headers, nil)
@@ -144,25 +147,15 @@ func (c *Client) Discard(ctx context.Context, topic, group string, opts ...Redri
 	if err := cmp.Or(err, require(len(s.edits) == 0, "Discard takes no RedriveEdit")); err != nil {
 		return 0, err
 	}
-	s.Visit = func(context.Context, *driver.Message) (bool, error) { return true, nil }
+	s.Visit = func(m *driver.Outgoing) (bool, error) { return s.wants(&m.Message), nil }
 	return s.Run(ctx)
 }
 
 func (c *Client) selectDeadLetters(ctx context.Context, topic, group string, opts []RedriveOption) (driver.Address, *redriveSettings, error) {
 	queue, err := stored.Queue(topic, group)
-	s := &redriveSettings{Scan: c.scanOf(stored.DeadLetters(queue), copyConcurrency)}
+	s := &redriveSettings{Scan: c.scanOf(stored.DeadLetters(queue))}
 	if err := cmp.Or(err, apply(s, opts...)); err != nil {
 		return queue, s, err
-	}
-	var asking sync.Mutex
-	s.Wanted = func(m *driver.Message) bool {
-		if s.ids != nil && !s.ids[m.ID] || len(s.conditions) == 0 {
-			return s.ids == nil || s.ids[m.ID]
-		}
-		asking.Lock()
-		defer asking.Unlock()
-		d := listed(s.Queue, m)
-		return !slices.ContainsFunc(s.conditions, func(wanted func(*Delivery) bool) bool { return !wanted(d) })
 	}
 	return queue, s, c.refuseUnknownDeadLetters(ctx, queue)
 }
@@ -212,7 +205,7 @@ func (c *Client) list(ctx context.Context, queue driver.Address, limit int) iter
 			err = ifFound(browser.Browse(ctx, queue, show))
 		}
 		if errors.Is(err, ErrUnsupported) && count == 0 {
-			err = c.scanOf(queue, 1).List(ctx, limit, show)
+			err = c.scanOf(queue).List(ctx, limit, show)
 		}
 		if err != nil && open {
 			yield(nil, err)
@@ -258,7 +251,7 @@ func MoveToGroup(group string) MoveOption {
 // not have is [ErrNotFound], and [ErrInvalid] too.
 func (c *Client) Move(ctx context.Context, to *Client, topic, group string, opts ...MoveOption) (int, error) {
 	queue, err := stored.Queue(topic, group)
-	s := &moveSettings{c.scanOf(queue, copyConcurrency), queue.Group}
+	s := &moveSettings{c.scanOf(queue), queue.Group}
 	if err := cmp.Or(err, apply(s, opts...)); err != nil {
 		return 0, err
 	}
@@ -269,12 +262,14 @@ func (c *Client) Move(ctx context.Context, to *Client, topic, group string, opts
 	if _, err := c.statsOf(ctx, queue); errors.Is(err, ErrNotFound) {
 		return 0, fmt.Errorf("%w: %w", ErrInvalid, c.suggest(ctx, queue, ErrNotFound))
 	}
-	s.Visit = func(ctx context.Context, m *driver.Message) (bool, error) {
-		return s.Copy(ctx, to.publisher, &driver.Outgoing{Message: *m, To: target})
+	s.To = to.publisher
+	s.Visit = func(out *driver.Outgoing) (bool, error) {
+		out.To = target
+		return true, nil
 	}
 	return s.Run(ctx)
 }
 
-func (c *Client) scanOf(queue driver.Address, concurrency int) *scan.Scan {
-	return &scan.Scan{Caps: c.caps, Subscribe: c.subscribeIn(&c.handlers), Ping: c.Ping, Stats: c.statsOf, Queue: queue, Concurrency: concurrency}
+func (c *Client) scanOf(queue driver.Address) *scan.Scan {
+	return &scan.Scan{Caps: c.caps, Subscribe: c.subscribeIn(&c.handlers), Ping: c.Ping, Stats: c.statsOf, Queue: queue}
 }

@@ -4,12 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/mem"
 )
 
 // mortal is a stub that counts two messages in every group until they are taken, and can go down.
@@ -214,4 +218,105 @@ func TestGroupMovesToANewName(t *testing.T) {
 			t.Errorf("%d were moved, and %d arrived", moved, len(found))
 		}
 	})
+}
+
+// deadLetter has n messages of one key rejected, in the order of their IDs.
+func (r *rig) deadLetter(n int) (ids []string) {
+	sub := r.started(r.Subscribe(r.t.Context(), "jobs", "workers", mq.HandlerFunc(func(context.Context, *mq.Delivery) error {
+		return mq.Permanent(errors.New("bad"))
+	}), mq.WithOrdering()))
+	for i := range n {
+		id, err := r.Publish(r.t.Context(), "jobs", mq.Message{ID: fmt.Sprint(i), Key: "k"})
+		r.ok(err)
+		ids = append(ids, id)
+	}
+	r.after(time.Second)
+	r.ok(sub.Shutdown(r.t.Context()))
+	return ids
+}
+
+func (r *rig) peek(client *mq.Client, n int) (ids []string) {
+	waiting, err := client.Peek(r.t.Context(), "jobs", "workers", n)
+	r.ok(err)
+	for _, d := range waiting {
+		ids = append(ids, d.ID)
+	}
+	return ids
+}
+
+func TestRedriveKeepsTheOrderOfAKey(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		ids := r.deadLetter(1000)
+		client, _ := r.distant(time.Millisecond)
+		_, err := client.Redrive(t.Context(), "jobs", "workers")
+		r.ok(err)
+		if !slices.Equal(r.peek(r.Client, len(ids)), ids) {
+			t.Error("they came back in another order")
+		}
+	})
+}
+
+func TestRedriveTakesNoMoreOnceItHasEnded(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.deadLetter(200)
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		n, err := r.Discard(ctx, "jobs", "workers", mq.RedriveIf(func(*mq.Delivery) bool { runtime.Gosched(); cancel(); return true }))
+		if r.fails(err, context.Canceled); n != 1 {
+			t.Errorf("%d were discarded", n)
+		}
+
+		edits := 0
+		n, err = r.Redrive(t.Context(), "jobs", "workers", mq.RedriveEdit(func(*mq.Message) error {
+			if runtime.Gosched(); edits == 0 {
+				edits++
+				return mq.ErrTooLarge
+			}
+			return nil
+		}))
+		if r.fails(err, mq.ErrTooLarge); n != 0 {
+			t.Errorf("%d were redriven after the error", n)
+		}
+	})
+}
+
+func TestRedriveSurvivesAReportThatPanics(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		ids := r.deadLetter(1)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		n, err := r.Redrive(ctx, "jobs", "workers", mq.RedriveEach(func(string) { panic("oops") }))
+		if n != 1 || !strings.Contains(fmt.Sprint(err), "oops") {
+			t.Errorf("Redrive = %d, %v", n, err)
+		}
+		r.same(r.peek(r.Client, 10), ids...)
+	})
+}
+
+func TestPeekWithoutBrowsingShowsAllOfAKeyAndOfAnID(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.deadLetter(0)
+		_, err := r.PublishBatch(t.Context(), "jobs", []mq.Message{
+			{ID: "a", Key: "k"}, {ID: "b", Key: "k", Body: []byte("paid")}, {ID: "b", Key: "k", Body: []byte("sent")},
+		})
+		r.ok(err)
+		client, err := mq.OpenDriver(t.Context(), &counting{}, r.url, mq.WithLogger(quiet))
+		r.ok(err)
+		defer func() { r.ok(client.Close()) }()
+		r.same(r.peek(client, 10), "a", "b", "b")
+	})
+}
+
+// counting is mem that can count and cannot browse.
+type counting struct {
+	driver.Conn
+	driver.Inspector
+}
+
+func (*counting) Keys() []string { return nil }
+
+func (c *counting) Open(ctx context.Context, cfg driver.Config) (_ driver.Conn, err error) {
+	c.Conn, err = mem.Driver.Open(ctx, cfg)
+	c.Inspector, _ = c.Conn.(driver.Inspector)
+	return c, err
 }

@@ -80,6 +80,7 @@ func (s *Subscription) settleLocked(l *lease, r Outcome, reason string) {
 		l.Headers = stored.With(l.Headers, map[string]string{stored.Pass: s.Pass})
 		s.replaceLocked(l, &driver.Outgoing{Message: l.Message, To: s.Queue, Spare: r.Action == RotateToSpare})
 	case r.Action == Keep:
+		s.leaveKeyLocked(l)
 		l.dropBody() // there may be very many
 		s.holdUntilLocked(l, time.Time{}, nil)
 	case r.Action == Reject && !stored.IsDeadLetterTopic(s.Queue.Topic):

@@ -1,11 +1,10 @@
-// Package scan goes once through what a queue holds. No broker can browse a queue, so
+// Package scan goes once through what a queue holds. Not every broker can browse one, so
 // a scan subscribes, and keeps what it passes over unanswered until the end.
 package scan
 
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"slices"
@@ -35,12 +34,12 @@ type Scan struct {
 	Ping      func(context.Context) error
 	Stats     func(context.Context, driver.Address) (driver.Stats, error)
 
-	Queue       driver.Address
-	Concurrency int
-	// Wanted picks the messages to visit; nil is all.
-	Wanted func(*driver.Message) bool
-	// Visit reports whether it has taken the message, which then leaves the queue.
-	Visit func(context.Context, *driver.Message) (taken bool, err error)
+	Queue driver.Address
+	// Visit reports whether a message is to be taken from the queue. It is called one at
+	// a time, in the order of arrival, and no more once the scan has failed or been cancelled.
+	Visit func(*driver.Outgoing) (take bool, err error)
+	// To, if set, stores each message that is taken, as Visit has left it.
+	To *publish.Publisher
 	// Progress is told the number taken, and Took the ID of each, one call at a time.
 	Progress func(taken int)
 	Took     func(id string)
@@ -50,9 +49,10 @@ type Scan struct {
 	limit   int // of the messages that a listing wants
 	pass    string
 	started time.Time
+	stop    <-chan struct{}
 
-	reporting sync.Mutex // makes the calls of progress and took one at a time
-	reported  int
+	visiting, reporting sync.Mutex // make the calls of the user's code one at a time
+	reported            int
 
 	mu                        sync.Mutex
 	expected                  int // messages that waited at the start, or -1
@@ -65,7 +65,7 @@ type Scan struct {
 
 // Run returns the number of messages taken.
 func (sc *Scan) Run(ctx context.Context) (int, error) {
-	sc.pass, sc.started = stored.NewID(), time.Now()
+	sc.pass, sc.started, sc.stop = stored.NewID(), time.Now(), ctx.Done()
 	expected, err := sc.depth(ctx)
 	if err != nil || expected == 0 {
 		return 0, err
@@ -107,9 +107,9 @@ func (sc *Scan) List(ctx context.Context, limit int, show func(*driver.Message) 
 	found, ended := make(chan driver.Message), make(chan struct{})
 	var failure error
 	sc.limit = limit
-	sc.Visit = func(_ context.Context, m *driver.Message) (bool, error) {
+	sc.Visit = func(m *driver.Outgoing) (bool, error) {
 		select {
-		case found <- *m:
+		case found <- m.Message:
 		case <-ctx.Done():
 		}
 		return false, nil
@@ -214,7 +214,7 @@ func (sc *Scan) depth(ctx context.Context) (int, error) {
 
 func (sc *Scan) join(ctx context.Context) (*consume.Subscription, error) {
 	cfg := consume.NewConfig(sc.Queue, sc.handle)
-	cfg.Raw, cfg.Guest, cfg.Concurrency, cfg.MaxInFlight = true, true, sc.Concurrency, consume.WithinWindow(sc.Caps, min(cmp.Or(sc.limit, 256), 256))
+	cfg.Raw, cfg.Guest, cfg.Concurrency, cfg.MaxInFlight = true, true, 1, consume.WithinWindow(sc.Caps, min(cmp.Or(sc.limit, 256), 256))
 	cfg.Pass = sc.pass
 	member, err := sc.Subscribe(ctx, cfg)
 	sc.mu.Lock()
@@ -262,103 +262,4 @@ func (sc *Scan) stalled(expected int) bool {
 		silence = sc.lag()
 	}
 	return sc.err != nil || !sc.Follow && !sc.lastActive.IsZero() && sc.active == 0 && time.Since(sc.lastActive) >= silence
-}
-
-func (sc *Scan) handle(a *consume.Attempt, m *driver.Message) consume.Outcome {
-	id := identify(m)
-	sc.mu.Lock()
-	_, repeat := sc.passed[id] // the broker took it back, and has sent it again
-	skip := repeat || m.Headers[stored.Pass] == sc.pass
-	late := !skip && sc.isLate(m)
-	failed := sc.err != nil
-	if !skip && !late {
-		sc.rotation.arrived()
-		sc.seen++
-		sc.active++
-	}
-	sc.mu.Unlock()
-
-	var taken bool
-	var err error
-	if !skip && !failed {
-		taken, err = sc.visit(a, m)
-	}
-	if taken {
-		sc.report(m.ID)
-	}
-
-	sc.mu.Lock()
-	defer sc.mu.Unlock()
-	if !skip && !late {
-		sc.active--
-		sc.lastActive = time.Now()
-	}
-	if sc.err == nil && err != nil && a.Err() == nil {
-		sc.err = err
-	}
-	if taken {
-		sc.taken++
-		return consume.Outcome{}
-	}
-	if _, stamped := m.Headers[stored.DeadAt]; stamped && sc.kept >= maxKept && m.Size() < sc.Caps.MaxSize-64 && stored.IsDeadLetterTopic(sc.Queue.Topic) {
-		sc.lastRotated = time.Now()
-		if sc.rotation.next() {
-			return consume.Outcome{Action: consume.RotateToSpare}
-		}
-		return consume.Outcome{Action: consume.Rotate}
-	}
-	sc.kept++
-	sc.passed[id] = struct{}{}
-	return consume.Outcome{Action: consume.Keep}
-}
-
-// visit survives the user's code, which would otherwise leave the scan waiting for ever.
-func (sc *Scan) visit(ctx context.Context, m *driver.Message) (taken bool, err error) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("message %q: panic: %v", m.ID, cause)
-		}
-	}()
-	if sc.Wanted != nil && !sc.Wanted(m) {
-		return false, nil
-	}
-	return sc.Visit(ctx, m)
-}
-
-// isLate reports whether a dead letter came after the start. Those can keep coming,
-// so the scan visits them but does not wait for their end. Its time may be by a clock
-// that is ahead, so the broker's count has the first word.
-func (sc *Scan) isLate(m *driver.Message) bool {
-	beyondCount := sc.expected >= 0 && sc.seen >= sc.expected || sc.expected < 0 && time.Since(sc.started) > wait.CallTimeout
-	at, stamped := m.Headers[stored.DeadAt] // one that was salvaged has no time
-	return beyondCount && !sc.Follow && (stored.ParseTime(at).After(sc.started) || !stamped && stored.IsDeadLetterTopic(sc.Queue.Topic))
-}
-
-func (sc *Scan) report(id string) {
-	sc.reporting.Lock()
-	defer sc.reporting.Unlock()
-	if sc.reported++; sc.Progress != nil {
-		sc.Progress(sc.reported)
-	}
-	if sc.Took != nil {
-		sc.Took(id)
-	}
-}
-
-// identity tells apart the messages of a queue, whose IDs may repeat, in little memory.
-type identity [16]byte
-
-func identify(m *driver.Message) identity {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q %d %d", m.ID, m.Headers[stored.DeadNonce], m.Headers[stored.DeadAt], m.Timestamp.UnixNano(), m.Attempts))
-	return identity(sum[:])
-}
-
-// Copy publishes a visited message, perhaps on another broker.
-func (sc *Scan) Copy(ctx context.Context, to *publish.Publisher, out *driver.Outgoing) (taken bool, err error) {
-	out.Headers = stored.With(out.Headers, map[string]string{stored.Pass: sc.pass})
-	if size := out.Size(); size > to.Caps.MaxSize && !out.Salvage {
-		return false, fmt.Errorf("message %q: %w", out.ID, to.TooLarge(size))
-	}
-	err = to.Copy(ctx, out)
-	return err == nil, err
 }
