@@ -114,7 +114,7 @@ func (c *Client) Purge(ctx context.Context, topic, group string) (purged int, er
 // has a member that is [ErrInvalid], and without [Capabilities.History] [ErrUnsupported].
 func (c *Client) Rewind(ctx context.Context, topic, group string, to time.Time) error {
 	queue, err := stored.Queue(topic, group)
-	if err != nil {
+	if err := cmp.Or(err, require(!to.IsZero(), "Rewind needs a time; time.Unix(0, 0) takes all that the broker has")); err != nil {
 		return err
 	}
 	return c.inHistory(ctx, queue, to, func(history driver.Historian, ctx context.Context, queue driver.Address, to time.Time) error {

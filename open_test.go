@@ -3,6 +3,7 @@ package mq_test
 import (
 	"context"
 	"errors"
+	"math"
 	"strings"
 	"testing"
 	"time"
@@ -75,5 +76,54 @@ func TestWaitingForTheBroker(t *testing.T) {
 		broker.refusal = mq.ErrDenied
 		_, err = mq.OpenDriver(t.Context(), broker, "stub://", mq.WithWaitForBroker())
 		r.fails(err, mq.ErrDenied)
+	})
+}
+
+func TestCredentialsFuncThatFailsIsAnOutage(t *testing.T) {
+	for cause, get := range map[string]func(ctx context.Context){
+		"oops":     func(context.Context) { panic("oops") },
+		"deadline": func(context.Context) { time.Sleep(time.Hour) },
+	} {
+		withRig(t, func(t *testing.T, r *rig) {
+			defer time.Sleep(time.Hour)
+			start := time.Now()
+			_, err := mq.Open(t.Context(), r.url, mq.WithCredentialsFunc(func(ctx context.Context) (_, _ string, _ error) {
+				get(ctx)
+				return "", "", nil
+			}))
+			if r.fails(err, mq.ErrUnavailable); !strings.Contains(err.Error(), cause) || time.Since(start) > 10*time.Second {
+				t.Errorf("after %v: %v", time.Since(start), err)
+			}
+		})
+	}
+}
+
+func TestLargestIntIsNoLimit(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		client := r.open(mq.WithPublishLimit(math.MaxInt, math.MaxInt))
+		r.ok(client.PublishAsync(t.Context(), "other", mq.Message{}).Wait(t.Context()))
+	})
+	most := mq.WithMaxInFlight(math.MaxInt)
+	for _, opts := range [][]mq.SubscribeOption{
+		{most, mq.WithBatchSize(math.MaxInt)}, {most, mq.WithConcurrency(math.MaxInt)}, {mq.WithBatchSize(math.MaxInt)},
+	} {
+		withRig(t, func(t *testing.T, r *rig) {
+			r.started(r.SubscribeBatch(t.Context(), "jobs", "workers", func(_ context.Context, b *mq.Batch) error {
+				r.note(b.Deliveries[0].ID)
+				return nil
+			}, opts...))
+			for _, id := range []string{"a", "b"} {
+				r.send(id)
+				r.same(r.after(time.Minute), id)
+			}
+		})
+	}
+}
+
+func TestUnsetArgumentsAreRefused(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.fails(r.Rewind(t.Context(), "jobs", "workers", time.Time{}), mq.ErrInvalid)
+		_, err := mq.Open(t.Context(), r.url, mq.WithOptionsFor(nil))
+		r.fails(err, mq.ErrInvalid)
 	})
 }

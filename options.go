@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"fmt"
 	"log/slog"
+	"math"
 	"net"
 	"slices"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"github.com/mq/mq/internal/dsn"
 	"github.com/mq/mq/internal/publish"
 	"github.com/mq/mq/internal/stored"
+	"github.com/mq/mq/internal/wait"
 )
 
 // Option configures a [Client]. Where it and the URL set the same thing, it wins.
@@ -68,7 +70,12 @@ func apply[S any, O ~func(*S) error](settings *S, opts ...O) error {
 // WithOptionsFor applies the option that choose returns for the scheme of a client's
 // URL. It is called once for each client, so what it makes is that client's own.
 func WithOptionsFor(choose func(scheme string) Option) Option {
-	return func(s *settings) error { return apply(s, choose(s.Scheme)) }
+	return func(s *settings) error {
+		if choose == nil {
+			return require(false, "WithOptionsFor needs a function")
+		}
+		return apply(s, choose(s.Scheme))
+	}
 }
 
 // WithLogger sets where the client logs. The default is [slog.Default].
@@ -99,15 +106,18 @@ func WithCredentials(user, password string) Option {
 
 // WithCredentialsFunc is [WithCredentials] for a password that is rotated, or a token
 // that expires. get is called for every login, on RabbitMQ also at every heartbeat, and
-// concurrently, so it should cache what is costly. Its error counts as an outage: the client tries again.
+// concurrently, so it should cache what is costly. An error, a panic or no answer within
+// the dial timeout counts as an outage: the client tries again.
 func WithCredentialsFunc(get func(context.Context) (user, password string, err error)) Option {
 	return func(s *settings) error {
 		s.Credentials = func(ctx context.Context) (string, driver.Secret, error) {
-			user, password, err := get(ctx)
-			if err != nil {
-				err = fmt.Errorf("%w: getting the credentials: %w", ErrUnavailable, err)
+			ctx, cancel := context.WithTimeout(ctx, s.DialTimeout)
+			defer cancel()
+			var user, password string
+			if err := wait.Call(ctx, func() (err error) { user, password, err = get(ctx); return err }); err != nil {
+				return "", driver.Secret{}, fmt.Errorf("%w: getting the credentials: %w", ErrUnavailable, err)
 			}
-			return user, driver.NewSecret(password), err
+			return user, driver.NewSecret(password), nil
 		}
 		return require(get != nil, "WithCredentialsFunc needs a function")
 	}
@@ -158,7 +168,7 @@ func WithMessageTimeout(d time.Duration) Option { return WithParam("msg_timeout"
 // leaves a share of both to the client's other topics, in case it stalls.
 func WithPublishLimit(messages, bytes int) Option {
 	return func(s *settings) error {
-		s.publishLimit = publish.Amount{Count: messages, Bytes: bytes}
+		s.publishLimit = publish.Amount{Count: min(messages, math.MaxInt/2), Bytes: min(bytes, math.MaxInt/2)} // sums must not overflow
 		return require(messages > 0 && bytes > 0, "WithPublishLimit needs positive limits")
 	}
 }

@@ -59,6 +59,8 @@ type Config struct {
 	// Raw has every message handed over as it comes, due or not.
 	Raw  bool
 	Pass string
+	// Responds has a request expire at its deadline.
+	Responds bool
 
 	Concurrency int
 	// MaxInFlight bounds the attempts without an answer, and the window too unless
@@ -100,6 +102,7 @@ func NewConfig(queue driver.Address, handle Handler) Config {
 
 // Fit fills in the defaults that depend on the broker, and refuses what it cannot do.
 func (c *Config) Fit(caps driver.Capabilities) error {
+	c.MaxInFlight, c.BatchSize = min(c.MaxInFlight, math.MaxInt32), min(c.BatchSize, math.MaxInt32) // sums must not overflow
 	wanted := max(cmp.Or(c.MaxInFlight, c.Concurrency), c.BatchSize)
 	longest, hold := MaxHandlerTime(caps), limitsOf(caps, c.Timeout).waitUntil
 	switch {

@@ -3,6 +3,8 @@ package wait
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"time"
 )
 
@@ -27,6 +29,25 @@ func For(ctx context.Context, done <-chan struct{}) error {
 		}
 	}
 	return nil
+}
+
+// Call runs a user's function on a goroutine of its own, and returns when ctx ends even if
+// that does not. A panic is its error.
+func Call(ctx context.Context, f func() error) error {
+	err, done := errors.New("its goroutine exited"), make(chan struct{})
+	go func() {
+		defer close(done)
+		defer func() {
+			if cause := recover(); cause != nil {
+				err = fmt.Errorf("panic: %v", cause)
+			}
+		}()
+		err = f()
+	}()
+	if ended := For(ctx, done); ended != nil {
+		return ended
+	}
+	return err
 }
 
 // Closed reports whether ch is closed.
