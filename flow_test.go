@@ -291,3 +291,40 @@ func TestGenerousLimiterLeavesEveryHandlerBusy(t *testing.T) {
 		w.finishWithin(idealTime(jobs, 16), 1.1)
 	})
 }
+
+func TestStartThatALimiterAllowedIsNotSavedUp(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		limiter := everyTick{time.NewTicker(time.Minute)}
+		defer limiter.Stop()
+		sub := r.started(r.Subscribe(t.Context(), "jobs", "workers", mq.HandlerFunc(func(_ context.Context, d *mq.Delivery) error {
+			r.note(d.ID)
+			return nil
+		}), mq.WithLimiter(limiter)))
+		r.send("a", "b")
+		r.same(r.after(time.Second))
+		sub.Pause()
+		r.after(time.Hour)
+		sub.Resume()
+		r.same(r.after(time.Second), "a")
+		r.same(r.after(time.Minute), "b")
+	})
+}
+
+func TestExpiredBacklogGoesNoFasterThanItIsReported(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		const backlog = 5000
+		_, err := r.PublishBatch(t.Context(), "jobs", slices.Repeat([]mq.Message{{ExpiresAt: time.Now()}}, backlog))
+		r.ok(err)
+		client := r.open(mq.WithHooks(mq.Hooks{Expired: func(_, _ string) { r.note(""); time.Sleep(time.Second) }}))
+		sub := r.started(client.Subscribe(t.Context(), "jobs", "workers", mq.HandlerFunc(work)))
+		reporting := len(r.after(0))
+		if reporting > 100 {
+			t.Errorf("%d reports are under way at once", reporting)
+		}
+		r.ok(sub.Shutdown(t.Context()))
+		r.started(client.Subscribe(t.Context(), "jobs", "workers", mq.HandlerFunc(work)))
+		if reported := reporting + len(r.after(time.Hour)); reported != backlog {
+			t.Errorf("%d reports of %d messages", reported, backlog)
+		}
+	})
+}

@@ -58,7 +58,7 @@ func (c *Client) Request(ctx context.Context, topic string, msg Message) (reply 
 
 // Respond is [Client.Subscribe] for a topic of requests. A request may be delivered
 // twice, like any message. One whose deadline has passed, by this machine's clock,
-// is logged and finished unseen. A plain client's request, such as one with AMQP's
+// expires as by [Message.ExpiresAt]. A plain client's request, such as one with AMQP's
 // reply-to, is answered in that client's way. A message that is not a request is handled
 // as by a [Handler], and its reply is dropped.
 //
@@ -83,7 +83,7 @@ func (c *Client) Respond(ctx context.Context, topic, group string, r Responder, 
 		}
 		return result
 	}
-	cfg.Handle = responder.Handle
+	cfg.Handle, cfg.Responds = responder.Handle, true
 	return c.subscribe(ctx, cfg)
 }
 

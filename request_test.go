@@ -253,3 +253,15 @@ func TestNeedsOfRequestAndRespond(t *testing.T) {
 			"join jobs", "publish jobs.g__mq_dead", "join jobs.g__mq_dead", "publish jobs__mq_reply", "listen jobs__mq_reply")
 	})
 }
+
+func TestExpiredRequestsUseNoneOfALimiter(t *testing.T) {
+	withRig(t, func(_ *testing.T, r *rig) {
+		for range 20 {
+			r.ask(r.Client, "expired", time.Second)
+		}
+		limiter := everyTick{time.NewTicker(time.Second)}
+		defer limiter.Stop()
+		r.respond(echoRequest, mq.WithLimiter(limiter))
+		r.same([]string{r.ask(r.Client, "fresh", 3*time.Second)}, "fresh")
+	})
+}

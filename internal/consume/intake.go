@@ -59,13 +59,26 @@ func (s *Subscription) dropIfExpiredLocked(l *lease) bool {
 	if l.expiresAt.IsZero() || l.expiresAt.After(time.Now()) && l.expiresAt.After(l.DueAt) {
 		return false
 	}
-	id, expiresAt := l.ID, l.expiresAt
+	// It keeps its place in the window until it is reported, or a backlog would outrun the log.
+	id, expiresAt, se, receipt := l.ID, l.expiresAt, l.session, l.Receipt
+	se.expiring[receipt.Source]++
 	s.goroutines.Go(func() {
+		defer se.ackExpired(receipt)
 		s.log.Warn("mq: message expired", "id", id, "expires_at", expiresAt)
 		s.Hooks.Expired()
 	})
-	s.ackLocked(l)
+	s.endLocked(l)
 	return true
+}
+
+func (se *session) ackExpired(receipt driver.Receipt) {
+	se.sub.mu.Lock()
+	defer se.sub.mu.Unlock()
+	if se.expiring[receipt.Source]--; se.expiring[receipt.Source] == 0 {
+		delete(se.expiring, receipt.Source)
+	}
+	se.acks = append(se.acks, receipt)
+	wait.Notify(se.sub.wake)
 }
 
 // postponeLocked deals with a message that has come before it is due: after a broker's

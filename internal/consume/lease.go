@@ -53,8 +53,8 @@ func newLease(se *session, d *driver.Delivery, now time.Time) *lease {
 	if s := se.sub; l.Redeliveries >= redeliveriesToSuspect {
 		l.suspect = s.Mode != driver.Private && !s.Raw && !stored.IsDeadLetterTopic(s.Queue.Topic)
 	}
-	if text, expires := l.Headers[stored.Expires]; expires && se.sub.Hooks != nil && !stored.IsDeadLetterTopic(se.sub.Queue.Topic) {
-		l.expiresAt = stored.ParseTime(text)
+	if len(l.Headers) > 0 {
+		l.expiresAt = se.sub.expiryOf(l.Headers)
 	}
 	if l.ID == "" {
 		l.ID = stored.NewID()
@@ -63,6 +63,22 @@ func newLease(se *session, d *driver.Delivery, now time.Time) *lease {
 		l.Timestamp = now
 	}
 	return l
+}
+
+// expiryOf returns zero for a message that does not expire, as none does in the library's own queues.
+func (s *Subscription) expiryOf(headers map[string]string) (at time.Time) {
+	if text, expires := headers[stored.Expires]; expires && s.Hooks != nil && !stored.IsDeadLetterTopic(s.Queue.Topic) {
+		at = stored.ParseTime(text)
+	}
+	if !s.Responds {
+		return at
+	}
+	if text, asks := headers[stored.RequestDeadline]; asks {
+		if deadline := stored.ParseTime(text); at.IsZero() || deadline.Before(at) {
+			return deadline
+		}
+	}
+	return at
 }
 
 // recycle is for a lease that has ended without ever being held or copied, so

@@ -8,10 +8,15 @@ import (
 	"github.com/mq/mq/internal/backoff"
 )
 
+// tokenLife is how long a start that the Limiter has allowed may stay unused, as through a
+// pause. Any later, it would come on top of those that the Limiter allows then.
+const tokenLife = time.Second
+
 // throttle is the part of a subscription that waits for its Limiter. A message stays
 // unstarted meanwhile, so the wait costs it nothing, and a pause hands it back.
 type throttle struct {
 	tokens        int // starts that the Limiter has allowed
+	lastToken     time.Time
 	awaitingToken bool
 }
 
@@ -30,7 +35,13 @@ func (s *Subscription) wantsTokenLocked() bool {
 }
 
 func (s *Subscription) askLimiterLocked() {
-	if s.Limiter == nil || s.awaitingToken || !s.wantsTokenLocked() {
+	if s.Limiter == nil {
+		return
+	}
+	if s.tokens > 0 && s.BatchSize == 0 && time.Since(s.lastToken) > tokenLife { // a batch has to gather them
+		s.tokens = 0
+	}
+	if s.awaitingToken || !s.wantsTokenLocked() {
 		return
 	}
 	s.awaitingToken = true
@@ -54,7 +65,7 @@ func (s *Subscription) tookToken(ctx context.Context, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.awaitingToken = false; err == nil {
-		s.tokens++
+		s.tokens, s.lastToken = s.tokens+1, time.Now()
 	}
 	s.wakeWorkerLocked()
 }

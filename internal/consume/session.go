@@ -32,6 +32,7 @@ type session struct {
 	leases         list.List[lease]
 	withdrawals    map[driver.Source]chan struct{}
 	rewinding      map[driver.Source]bool // asked for, and not withdrawn yet
+	expiring       map[driver.Source]int  // messages that are being reported
 	losing         bool                   // leases are being taken away
 	closing        bool
 	renewBy        time.Time // when an ordered session that needs new leases stops waiting for handlers
@@ -208,6 +209,11 @@ func (se *session) busyLocked(matches func(driver.Source) bool) bool {
 	}
 	if se.sub.draining.Err() != nil {
 		return false
+	}
+	for source := range se.expiring {
+		if matches(source) {
+			return true
+		}
 	}
 	for a := range se.sub.attempts.All() {
 		// One that has lost its message might never return, and must not hold up the rest.

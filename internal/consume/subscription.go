@@ -91,7 +91,7 @@ func Call(ctx context.Context, do func(context.Context) error) error {
 // connect replaces the session.
 func (s *Subscription) connect(ctx context.Context) error {
 	intake := s.Intake()
-	se := &session{sub: s}
+	se := &session{sub: s, expiring: map[driver.Source]int{}}
 	se.calls.Lock() // a handler may answer before Receive has returned
 	defer se.calls.Unlock()
 	s.mu.Lock()

@@ -42,10 +42,6 @@ func (r *Responder) Handle(a *consume.Attempt, request *driver.Message) consume.
 		}
 		deadline = cmp.Or(stored.ParseTime(request.Headers[stored.Expires]), time.Now().Add(consume.MaxDelay)) // it names none
 	}
-	if late := time.Since(deadline); late >= 0 {
-		a.Log().Warn("mq: request dropped; its deadline has passed", "id", request.ID, "late", late)
-		return consume.Outcome{}
-	}
 	ctx, cancel := context.WithDeadline(a, deadline)
 	defer cancel()
 
