@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/mq/mq/driver"
@@ -240,3 +242,78 @@ func (e *responseError) Error() string {
 }
 
 func (e *responseError) Unwrap() error { return e.cause }
+
+// BatchHandler handles several deliveries in one call. What it returns, or a panic,
+// is the result of each that has none from [Batch.SetResult], and means what it
+// does for a [Handler]. ctx ends when none of the messages is still this handler's.
+type BatchHandler func(ctx context.Context, batch *Batch) error
+
+// Batch is the deliveries of one call to a [BatchHandler]. Its methods are safe for
+// concurrent use. A test can build one by hand.
+type Batch struct {
+	// Deliveries is never empty, and is in the order of arrival. The handler may
+	// sort or filter it.
+	Deliveries []*Delivery
+
+	contexts map[*consume.Attempt]context.Context
+
+	mu      sync.Mutex
+	results map[*consume.Attempt]error
+}
+
+// SetResult gives d a result of its own, which takes effect when the handler
+// returns: nil finishes it, and an error means what it does from a [Handler].
+func (b *Batch) SetResult(d *Delivery, result error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.results == nil {
+		b.results = map[*consume.Attempt]error{}
+	}
+	b.results[d.state()] = result
+}
+
+// Result returns what [Batch.SetResult] was last given for d, if anything.
+func (b *Batch) Result(d *Delivery) (set bool, result error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	result, set = b.results[d.state()]
+	return set, result
+}
+
+// Context returns the context that a [Handler] would have had for d alone, with
+// what middleware put in it, such as its span.
+func (b *Batch) Context(d *Delivery) context.Context {
+	if ctx, ok := b.contexts[d.attempt]; ok {
+		return ctx
+	}
+	return context.Background()
+}
+
+// call gives each item its result.
+func (h BatchHandler) call(items []*batch.Item[*Delivery]) {
+	b := &Batch{Deliveries: make([]*Delivery, len(items)), contexts: make(map[*consume.Attempt]context.Context, len(items))}
+	for i, item := range items {
+		b.Deliveries[i], b.contexts[item.Value.attempt] = item.Value, item.Ctx
+	}
+	first := items[0].Value.attempt
+	ctx, release := batch.Context(context.WithValue(context.Background(), consume.DrainingKey{}, first.Draining()), items)
+
+	err, crashed := consume.ErrExited, true
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("panic: %v", cause)
+			first.Log().Error("mq: batch handler panicked", "messages", len(items), "panic", cause, "stack", string(debug.Stack()))
+		}
+		release()
+		for _, item := range items {
+			set, result := b.Result(item.Value)
+			if item.Result = result; !set {
+				item.Result = err
+			}
+			if crashed {
+				item.Value.attempt.SetManual(false) // nobody may be left to answer
+			}
+		}
+	}()
+	err, crashed = h(ctx, b), false
+}

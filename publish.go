@@ -14,6 +14,7 @@ import (
 	"github.com/mq/mq/internal/origin"
 	"github.com/mq/mq/internal/publish"
 	"github.com/mq/mq/internal/stored"
+	"github.com/mq/mq/internal/wait"
 )
 
 // Publish sends a message to every group of a topic, and returns its ID. A nil
@@ -91,6 +92,41 @@ func (c *Confirmation) Wait(ctx context.Context) error { return c.pending.Wait(c
 // another goroutine. f may publish, but must not call Flush or Shutdown, which
 // wait for it.
 func (c *Confirmation) OnDone(f func(err error)) { c.pending.OnDone(f) }
+
+// ResponderError is a [Responder]'s error, as [Client.Request] returns it.
+type ResponderError struct {
+	// Text is the error's, cut to 1 KiB.
+	Text string
+}
+
+// Error returns the text, and says whose it is.
+func (e *ResponderError) Error() string { return "mq: the responder failed: " + e.Text }
+
+// Request publishes msg and returns the first reply from a [Client.Respond] on that
+// topic. It waits until ctx ends, or for 30 seconds if ctx has no deadline. The
+// deadline travels with the request, and nobody starts work on it after that.
+//
+// An error that matches ctx's or [ErrClosed] does not say whether the work was
+// done: a reply is lost if this client's connection is.
+func (c *Client) Request(ctx context.Context, topic string, msg Message) (reply Message, err error) {
+	ctx, cancel := wait.Bounded(ctx)
+	defer cancel()
+	var out driver.Outgoing
+	report, err := c.compose(ctx, topic, &msg, time.Now(), &out)
+	if report == nil {
+		report = func(error) {}
+	}
+	deadline, _ := ctx.Deadline()
+	if err = cmp.Or(err, require(out.DueAt.Before(deadline), "the request is delayed past its deadline")); err != nil {
+		report(err)
+		return Message{}, err
+	}
+	m, err := c.requester.Request(ctx, &out, report)
+	if text, failed := m.Headers[stored.ReplyError]; failed {
+		return Message{}, &ResponderError{Text: text}
+	}
+	return fromWire(&m), err
+}
 
 // compose gives msg its ID, passes it through the middleware and fills out.
 // report, if not nil, is to be called with the result.

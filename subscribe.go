@@ -7,11 +7,14 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/mq/mq/driver"
 	"github.com/mq/mq/internal/backoff"
+	"github.com/mq/mq/internal/batch"
 	"github.com/mq/mq/internal/consume"
+	"github.com/mq/mq/internal/rpc"
 	"github.com/mq/mq/internal/stored"
 )
 
@@ -29,6 +32,96 @@ func (c *Client) Subscribe(ctx context.Context, topic, group string, h Handler, 
 		return ResponseTo(h.HandleMessage(a, newDelivery(&cfg, a, m))).outcome()
 	}
 	return c.subscribe(ctx, cfg)
+}
+
+// SubscribeBatch is [Client.Subscribe] for a handler that takes many messages at
+// once. A batch starts when it is full, or when its first message has waited
+// [WithBatchWait]; the handler timeout counts from then. [Middleware] still wraps
+// each message, and sees that message's result.
+//
+// [WithConcurrency] counts batches, and is 4 by default. [WithMaxInFlight] counts
+// messages, and must allow a full batch. Large messages make smaller batches. With
+// [WithOrdering] a batch has one message of each key at most. A message that has
+// failed before has its last attempt alone, so that one that spoils whole batches is
+// the only one to be dead-lettered.
+func (c *Client) SubscribeBatch(ctx context.Context, topic, group string, h BatchHandler, opts ...SubscribeOption) (Subscription, error) {
+	defaults := []SubscribeOption{WithConcurrency(4), WithBatchSize(100), WithBatchWait(20 * time.Millisecond)}
+	cfg, err := subscriptionOf(topic, group, append(defaults, opts...))
+	if err := cmp.Or(err, require(h != nil, "SubscribeBatch needs a handler")); err != nil {
+		return nil, err
+	}
+	join := c.settings.wrap(HandlerFunc(func(ctx context.Context, d *Delivery) error {
+		if d.slot == nil {
+			return fmt.Errorf("%w: middleware passed on a Delivery that is not a copy of the one it was given", ErrInvalid)
+		}
+		return d.slot.Join(ctx, d)
+	}))
+	cfg.HandleBatch = func(attempts []*consume.Attempt, msgs []driver.Message) {
+		batch.Run(len(attempts), func(i int, slot *batch.Slot[*Delivery]) {
+			attempts[i].Run(func(a *consume.Attempt, m *driver.Message) consume.Outcome {
+				d := newDelivery(&cfg, a, m)
+				d.slot = slot
+				return ResponseTo(join.HandleMessage(a, d)).outcome()
+			}, &msgs[i])
+		}, h.call)
+	}
+	return c.subscribe(ctx, cfg)
+}
+
+func refuseBatches(cfg *consume.Config) error {
+	return require(cfg.BatchSize == 0 && cfg.BatchWait == 0, "WithBatchSize and WithBatchWait are for SubscribeBatch")
+}
+
+// Responder answers a request with a message, which can have no delay, or an error.
+//
+// An error or a panic goes to the requester as a [*ResponderError], and the request
+// is not tried again; [Permanent] dead-letters it as well. [RetryAfter] and [Snooze]
+// do bring it back, if there is time and an attempt left. ctx ends at the request's
+// deadline.
+type Responder func(ctx context.Context, request *Delivery) (reply Message, err error)
+
+// Respond is [Client.Subscribe] for a topic of requests. A request may be delivered
+// twice, like any message. One whose deadline has passed, by this machine's clock,
+// expires as by [Message.ExpiresAt]. A plain client's request, such as one with AMQP's
+// reply-to, is answered in that client's way. A message that is not a request is handled
+// as by a [Handler], and its reply is dropped.
+//
+// [Middleware] wraps r, and its errors reach the requester too. Replies pass
+// through no middleware on either side.
+func (c *Client) Respond(ctx context.Context, topic, group string, r Responder, opts ...SubscribeOption) (Subscription, error) {
+	cfg, err := subscriptionOf(topic, group, opts)
+	if err := cmp.Or(err, driver.CheckName("topic", topic), refuseBatches(&cfg), require(r != nil, "Respond needs a responder")); err != nil {
+		return nil, err
+	}
+	h := c.settings.wrap(keepReply(r))
+	responder := &rpc.Responder{Publisher: c.publisher, Topic: topic}
+	responder.Work = func(ctx context.Context, a *consume.Attempt, m *driver.Message) (result rpc.Result) {
+		var slot atomic.Pointer[Message]
+		result.Err = h.HandleMessage(context.WithValue(ctx, replyKey{}, &slot), newDelivery(&cfg, a, m))
+		result.Outcome = ResponseTo(result.Err).outcome()
+		if reply := slot.Load(); reply != nil {
+			var out driver.Outgoing
+			reply.ID = cmp.Or(reply.ID, NewID())
+			result.Refusal = cmp.Or(c.toWire(topic, reply, time.Now(), &out), require(out.DueAt.IsZero(), "a reply cannot be delayed"))
+			result.Reply = &out.Message
+		}
+		return result
+	}
+	cfg.Handle, cfg.Responds = responder.Handle, true
+	return c.subscribe(ctx, cfg)
+}
+
+// replyKey finds the slot that carries a reply out through the middleware.
+type replyKey struct{}
+
+func keepReply(r Responder) HandlerFunc {
+	return func(ctx context.Context, d *Delivery) error {
+		reply, err := r(ctx, d)
+		if slot, ok := ctx.Value(replyKey{}).(*atomic.Pointer[Message]); ok && err == nil {
+			slot.Store(&reply)
+		}
+		return err
+	}
 }
 
 func (c *Client) subscribe(ctx context.Context, cfg consume.Config) (Subscription, error) {
@@ -234,8 +327,8 @@ func WithTags(tags ...string) SubscribeOption {
 
 // WithOrdering handles the messages of each Key one at a time, in the order they
 // were published, while different keys run in parallel. A failed message is retried
-// in place: it holds up its key, and no other. Order
-// does not cover delayed or transactional messages, or those with no key.
+// in place: it holds up its key, and no other. Order does not cover delayed or
+// transactional messages, or those with no key.
 //
 // A group's first subscription fixes whether it is ordered. NSQ cannot keep order.
 func WithOrdering() SubscribeOption { return withMode(driver.Ordered) }
@@ -272,5 +365,23 @@ func WithBackoff(multiplier, maximum time.Duration) SubscribeOption {
 	return func(s *consume.Config) error {
 		s.Backoff = backoff.Policy{First: multiplier, Max: maximum}
 		return require(0 < multiplier && multiplier <= maximum, "WithBackoff needs a positive multiplier, and a maximum no smaller")
+	}
+}
+
+// WithBatchSize sets the most deliveries in a batch of [Client.SubscribeBatch].
+// The default is 100.
+func WithBatchSize(n int) SubscribeOption {
+	return func(s *consume.Config) error {
+		s.BatchSize = n
+		return require(n > 0, "WithBatchSize needs 1 or more")
+	}
+}
+
+// WithBatchWait sets how long a message waits for others to fill its batch in
+// [Client.SubscribeBatch]. The default is 20 ms.
+func WithBatchWait(d time.Duration) SubscribeOption {
+	return func(s *consume.Config) error {
+		s.BatchWait = d
+		return require(d > 0, "WithBatchWait needs a positive time")
 	}
 }
