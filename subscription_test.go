@@ -219,3 +219,18 @@ func TestDeliveryDuringCloseIsLeftToTheDriver(t *testing.T) {
 		synctest.Wait()
 	})
 }
+
+func TestUnreadableMessageKeepsItsPlaceInItsKey(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &stub{caps: driver.Capabilities{Ordering: true}}
+		s.subscribe(t, func(context.Context, *mq.Delivery) error { return nil }, mq.WithOrdering())
+		batch := make([]driver.Delivery, 4)
+		for i, key := range []string{"k", "k", "k", "other"} {
+			batch[i] = driver.Delivery{Message: driver.Message{Key: key}, Receipt: driver.Receipt{Tag: uint64(i + 1)}}
+		}
+		batch[1].Unreadable = errors.New("version 9")
+		s.current().Deliver(batch)
+		time.Sleep(time.Hour)
+		s.expect(t, "acknowledged", &s.acked, 1, 4)
+	})
+}

@@ -23,7 +23,9 @@ func (s *Subscription) admitLocked(l *lease, now time.Time) {
 			se.rewindLocked(source)
 		}
 	case l.Unreadable != nil:
-		s.leaveUnreadLocked(l)
+		if s.Mode != driver.Ordered || s.Raw || s.joinKeyLocked(l) {
+			s.leaveUnreadLocked(l)
+		}
 	case s.Raw:
 		s.enqueueLocked(l)
 	case s.Tags != nil && !slices.Contains(s.Tags, l.Tag):
@@ -43,6 +45,8 @@ func (s *Subscription) admitLocked(l *lease, now time.Time) {
 // resumeLocked goes on with a message that has waited here, or come back to this member.
 func (s *Subscription) resumeLocked(l *lease) {
 	switch now := time.Now(); {
+	case l.Unreadable != nil:
+		s.leaveUnreadLocked(l)
 	case l.rejection != "":
 		s.deadLetterLocked(l, l.rejection)
 	case s.Raw, !l.DueAt.After(now):
