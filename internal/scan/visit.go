@@ -61,7 +61,7 @@ func (sc *Scan) handle(a *consume.Attempt, m *driver.Message) consume.Outcome {
 		if stop(); driver.Stored(err) {
 			err = nil
 		}
-		_ = a.Answer(sc.conclude(in, err == nil, err), false) // with its lease lost, it comes again
+		_ = a.Answer(sc.conclude(in, err == nil, err), false)
 	})
 	return consume.Outcome{}
 }
@@ -71,14 +71,14 @@ func (sc *Scan) conclude(in arrival, taken bool, err error) consume.Outcome {
 	if taken {
 		err = sc.report(in.id)
 	}
+	if err != nil && in.Err() != nil {
+		err = nil // its lease is lost, so it comes again
+	}
 	sc.mu.Lock()
 	defer sc.mu.Unlock()
-	if in.awaited {
+	if sc.err = cmp.Or(sc.err, err); in.awaited {
 		sc.active--
 		sc.lastActive = time.Now()
-	}
-	if err != nil && in.Err() == nil {
-		sc.err = cmp.Or(sc.err, err)
 	}
 	if taken {
 		sc.taken++
