@@ -3,8 +3,8 @@
 // may start, dispatch.go finds it a worker, attempt.go runs the handler, and settle.go
 // carries out the answer. flow.go says how much is taken on.
 //
-// One mutex guards a subscription's state, and is never held while calling a driver or
-// a user's code. docs/architecture.md has the lock order and the goroutines.
+// One mutex guards a subscription's state, and is never held while waiting for a driver
+// or calling a user's code. docs/architecture.md has the lock order and the goroutines.
 package consume
 
 import (
