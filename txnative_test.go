@@ -150,3 +150,44 @@ func TestMemberThatMayMissNoticesChecksLater(t *testing.T) {
 		r.same(r.after(time.Minute), "a")
 	})
 }
+
+// refusing is mem whose topic "jobs" has a full group, and whose dead letters are slow to store.
+type refusing struct{ counting }
+
+func (c *refusing) Open(ctx context.Context, cfg driver.Config) (driver.Conn, error) {
+	_, err := c.counting.Open(ctx, cfg)
+	return c, err
+}
+
+func (c *refusing) Publish(ctx context.Context, batch []*driver.Outgoing) {
+	for _, out := range batch {
+		if out.To.Topic == mq.ParkedTopic("shop") {
+			time.Sleep(10 * time.Second)
+		}
+	}
+	c.Conn.Publish(ctx, batch)
+	for _, out := range batch {
+		if out.To.Topic == "jobs" {
+			out.Err = mq.ErrRejected
+		}
+	}
+}
+
+func TestRefusedCommitIsParkedOnceThoughItsCheckComesMeanwhile(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		client, err := mq.OpenDriver(t.Context(), &refusing{}, r.url, mq.WithLogger(quiet))
+		r.ok(err)
+		defer func() { r.ok(client.Close()) }()
+		check := func(context.Context, *mq.Prepared) (mq.TxState, error) { return mq.TxCommit, nil }
+		producer, err := client.TxProducer(t.Context(), "shop", check, mq.WithCheckAfter(time.Second))
+		r.ok(err)
+		_, err = producer.Send(t.Context(), "jobs", mq.Message{ID: "a"}, func(context.Context, string) error { return nil })
+		r.ok(err)
+		r.after(time.Hour)
+		for d, err := range r.DeadLetters(t.Context(), mq.ParkedTopic("shop"), "any") {
+			r.ok(err)
+			r.note(d.ID)
+		}
+		r.same(r.after(0), "a")
+	})
+}

@@ -129,7 +129,7 @@ func (t *Producer) parking(half *driver.Message, err error) error {
 }
 
 // resolve asks the checker, and carries out its answer.
-func (t *Producer) resolve(a *consume.Attempt, id halfID, half *driver.Message) error {
+func (t *Producer) resolve(a *consume.Attempt, id halfID, half *driver.Message) (err error) {
 	key := id.key
 	if _, duplicate := t.resolving.LoadOrStore(key, nil); duplicate {
 		return fmt.Errorf("%w with another copy of this half", errNotAsked)
@@ -137,6 +137,11 @@ func (t *Producer) resolve(a *consume.Attempt, id halfID, half *driver.Message) 
 	defer t.resolving.Delete(key)
 	decided := false
 	x, verdict, err := t.openTx(key)
+	defer func() {
+		if x != nil && errors.Is(err, driver.ErrRejected) && x.setParking(true) {
+			err = errNotAsked // its Send is parking it
+		}
+	}()
 	if x == nil {
 		decided, err = t.isDecidedInBroker(a, id, half)
 	}

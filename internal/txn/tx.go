@@ -38,6 +38,7 @@ type Tx struct {
 	verdict  Verdict
 	settled  bool  // the verdict has been carried out
 	rejected error // its commit reached some groups, so only its caller may repeat that
+	parking  bool  // Send or a check has taken on parking it
 }
 
 // ID is the message's.
@@ -143,7 +144,11 @@ func (x *Tx) park(ctx context.Context, refusal error) error {
 		t.mu.Unlock()
 		return refusal
 	}
-	x.writing = make(chan struct{})
+	if x.parking {
+		t.mu.Unlock()
+		return nil
+	}
+	x.writing, x.parking = make(chan struct{}), true
 	t.mu.Unlock()
 	defer x.endWrite()
 
@@ -151,8 +156,17 @@ func (x *Tx) park(ctx context.Context, refusal error) error {
 	err := t.Publisher.Publish(ctx, stored.DeadLetterOf(half, t.queue, stored.ErrorText(t.parking(&half, refusal))))
 	if driver.Stored(err) {
 		x.conclude(Commit, true)
+	} else {
+		x.setParking(false)
 	}
 	return err
+}
+
+func (x *Tx) setParking(parking bool) (was bool) {
+	x.producer.mu.Lock()
+	defer x.producer.mu.Unlock()
+	was, x.parking = x.parking, parking
+	return was
 }
 
 func (x *Tx) agreesLocked(verdict Verdict) error {
