@@ -57,9 +57,7 @@ func (b *broker) topic(name string) *topic {
 	return t
 }
 
-func (b *broker) store(to driver.Address, noGroups bool, r *record) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
+func (b *broker) storeLocked(to driver.Address, noGroups bool, r *record) {
 	t := b.topic(to.Topic)
 	if to.Group != "" && !noGroups {
 		t.group(to.Group).add(r)

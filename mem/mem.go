@@ -69,11 +69,22 @@ func (c *conn) Ping(context.Context) error {
 	return nil
 }
 
+// Publish takes the mutex once. On a busy machine each turn at it can take milliseconds.
 func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
-	for _, out := range batch {
-		if out.Err = c.Ping(ctx); out.Err == nil {
-			c.store(out.To, c.cfg.TraitsOf(out.To.Topic).NoGroups, newRecord(&out.Message))
+	if err := c.Ping(ctx); err != nil {
+		for _, out := range batch {
+			out.Err = err
 		}
+		return
+	}
+	records := make([]*record, 0, 32) // on the stack
+	for _, out := range batch {
+		records = append(records, newRecord(&out.Message))
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for i, out := range batch {
+		c.storeLocked(out.To, c.cfg.TraitsOf(out.To.Topic).NoGroups, records[i])
 	}
 }
 
