@@ -2,7 +2,7 @@
 PKGS ?= ./...
 SERVERS ?=
 TESTFLAGS ?=
-SOAKFLAGS ?= nsq rabbit rocket nats
+SOAKFLAGS ?= nsq rabbit rocket nats kafka
 FUZZTIME ?= 10m
 
 # tools/ has no packages of its own.
@@ -20,7 +20,7 @@ test-slow:
 	MQ_TEST_SLOW=1 $(MAKE) --no-print-directory test TESTFLAGS='-run ^TestSlow $(TESTFLAGS)'
 
 # Most packages mostly wait. The adapters start servers of their own, so they take turns at the processor.
-ADAPTERS := %/nsq %/rabbit %/rocket %/nats
+ADAPTERS := %/nsq %/rabbit %/rocket %/nats %/kafka
 test-packages: packages = $(shell go list $(PKGS))
 test-packages: run = $(if $2,go test -race -p $1 -count=1 -timeout 20m $(TESTFLAGS) $2)
 test-packages:

@@ -18,6 +18,7 @@ import (
 	"github.com/mq/mq"
 	"github.com/mq/mq/internal/faultnet"
 	"github.com/mq/mq/internal/testbroker"
+	_ "github.com/mq/mq/kafka"
 	"github.com/mq/mq/mqotel"
 	"github.com/mq/mq/mqsql"
 	_ "github.com/mq/mq/nats"
@@ -27,7 +28,7 @@ import (
 )
 
 func TestOnEveryBroker(t *testing.T) {
-	for _, broker := range []testbroker.Name{"mem", testbroker.NSQ, testbroker.Rabbit, testbroker.Rocket, testbroker.NATS} {
+	for _, broker := range []testbroker.Name{"mem", testbroker.NSQ, testbroker.Rabbit, testbroker.Rocket, testbroker.NATS, testbroker.Kafka} {
 		t.Run(string(broker), func(t *testing.T) {
 			t.Parallel()
 			url := memURL()

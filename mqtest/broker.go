@@ -39,6 +39,10 @@ type Broker struct {
 	// Without it, a driver that reports no count is not held to keeping one.
 	CountsRedeliveries bool
 
+	// OutlastsConnections says that a member keeps its deliveries through a reconnect, and
+	// loses them only when it has been out of reach for [Limits.Takeover].
+	OutlastsConnections bool
+
 	// Alongside are tests of your own, by name, that mostly wait. They run beside
 	// the suite's checks, must not be parallel, and must leave no goroutine.
 	Alongside map[string]func(*testing.T)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/internal/faultnet"
 	"github.com/mq/mq/mqtest/internal/tap"
 )
 
@@ -117,8 +118,11 @@ func staleResponseSettlesNothing(t *trial) {
 	member.publish(g.topic, message("order"))
 	stale := next(t, handed, "the message")
 
-	member.cut()
+	if member.cut(); t.OutlastsConnections {
+		member.net.Inject(faultnet.Refuse)
+	}
 	next(t, stale.ctx.Done(), "the handler's context to end")
+	member.net.Heal()
 	t.wantError(context.Cause(stale.ctx), mq.ErrLeaseLost, "the cause")
 	next(t, handed, "the message to come back")
 	t.wantError(stale.d.Finish(), mq.ErrLeaseLost, "Finish after a reconnect")

@@ -72,14 +72,14 @@ func run(ctx context.Context, p process) int {
 func (a *app) root() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "mq",
-		Short: "Publish, consume, inspect and move messages on NSQ, RabbitMQ, RocketMQ and NATS",
-		Long: `Publish, consume, inspect and move messages on NSQ, RabbitMQ, RocketMQ and NATS.
+		Short: "Publish, consume, inspect and move messages on NSQ, RabbitMQ, RocketMQ, NATS and Kafka",
+		Long: `Publish, consume, inspect and move messages on NSQ, RabbitMQ, RocketMQ, NATS and Kafka.
 
 Name the broker with MQ_URL or --url. Other users of a machine can see a flag,
 so a URL with a password belongs in MQ_URL.
 
 ` + exitCodeHelp,
-		Example: `  export MQ_URL=nsq://localhost:4150    # or amqp://…, rocketmq://…, nats://…
+		Example: `  export MQ_URL=nsq://localhost:4150    # or amqp://…, rocketmq://…, nats://…, kafka://…
   mq pub orders '{"order": 42}'
   mq sub orders billing --create --count 1
   mq stats --watch`,
@@ -134,7 +134,7 @@ func parentCommand(name, short string, children ...*cobra.Command) *cobra.Comman
 // connected calls use with a client for the broker of --url.
 func (a *app) connected(ctx context.Context, use func(*mq.Client) error) error {
 	if a.url == "" {
-		return usageError("no broker: set MQ_URL or --url, as in nsq://localhost:4150, amqp://localhost, rocketmq://localhost or nats://localhost")
+		return usageError("no broker: set MQ_URL or --url, as in nsq://localhost:4150, amqp://localhost, rocketmq://localhost, nats://localhost or kafka://localhost")
 	}
 	return a.connectedTo(ctx, a.url, use)
 }

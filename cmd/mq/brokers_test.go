@@ -74,6 +74,7 @@ func TestOnRealBrokers(t *testing.T) {
 		{testbroker.Rabbit, "RabbitMQ", testbroker.Rocket},
 		{testbroker.Rocket, "RocketMQ", testbroker.NSQ},
 		{testbroker.NATS, "NATS", testbroker.NSQ},
+		{testbroker.Kafka, "Kafka", testbroker.NSQ},
 	} {
 		t.Run(c.broker, func(t *testing.T) {
 			t.Parallel()

@@ -1,5 +1,5 @@
 // Command mq publishes, consumes, inspects and moves messages on NSQ, RabbitMQ,
-// RocketMQ and NATS. Run "mq help", or see docs/cli.md.
+// RocketMQ, NATS and Kafka. Run "mq help", or see docs/cli.md.
 package main
 
 import (
@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/term"
 
+	_ "github.com/mq/mq/kafka"
 	_ "github.com/mq/mq/mem"
 	_ "github.com/mq/mq/nats"
 	_ "github.com/mq/mq/nsq"

@@ -24,6 +24,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/metric"
 
 	"github.com/mq/mq"
+	_ "github.com/mq/mq/kafka"
 	_ "github.com/mq/mq/mem"
 	"github.com/mq/mq/mqotel"
 	_ "github.com/mq/mq/nats"

@@ -23,6 +23,7 @@ import (
 	"time"
 
 	"github.com/mq/mq"
+	_ "github.com/mq/mq/kafka"
 	_ "github.com/mq/mq/nats"
 	_ "github.com/mq/mq/nsq"
 	_ "github.com/mq/mq/rabbit"
@@ -57,7 +58,7 @@ func main() {
 func run(ctx context.Context, url string, out io.Writer) (err error) {
 	if url = strings.TrimSpace(url); url == "" || strings.HasPrefix(strings.ToLower(url), "mem:") {
 		return errors.New("this example runs several processes, so it needs a real broker: " +
-			"set MQ_URL to an nsq://, amqp://, rocketmq:// or nats:// URL (scripts/brokers up starts some)")
+			"set MQ_URL to an nsq://, amqp://, rocketmq://, nats:// or kafka:// URL (scripts/brokers up starts some)")
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, 5*time.Minute, errors.New("the transfers did not arrive within 5 minutes"))
 	defer cancel()

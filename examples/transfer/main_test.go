@@ -18,8 +18,8 @@ func TestMain(m *testing.M) {
 }
 
 func TestEndsBalanced(t *testing.T) {
-	// A short lease has nsqd and NATS return what a killed bank held sooner.
-	for broker, query := range map[testbroker.Name]string{testbroker.NSQ: "?msg_timeout=2s", testbroker.Rabbit: "", testbroker.Rocket: "", testbroker.NATS: "?msg_timeout=2s"} {
+	// A short lease or session has nsqd, NATS and Kafka return what a killed bank held sooner.
+	for broker, query := range map[testbroker.Name]string{testbroker.NSQ: "?msg_timeout=2s", testbroker.Rabbit: "", testbroker.Rocket: "", testbroker.NATS: "?msg_timeout=2s", testbroker.Kafka: "?session_timeout=6s"} {
 		t.Run(string(broker), func(t *testing.T) {
 			t.Parallel()
 			var out strings.Builder

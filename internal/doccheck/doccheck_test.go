@@ -70,8 +70,9 @@ func TestAnAdapterLinksOnlyItsOwnClient(t *testing.T) {
 		"github.com/nsqio/go-nsq": "./nsq", "github.com/rabbitmq/": "./rabbit", "github.com/apache/rocketmq": "./rocket",
 		"go.opentelemetry.io/": "./mqotel", "github.com/nsqio/nsq/": "nobody",
 		"github.com/ThreeDotsLabs/": "./mqwatermill", "github.com/nats-io/nats.go": "./nats", "github.com/nats-io/nats-server": "nobody",
+		"github.com/twmb/": "./kafka",
 	}
-	for _, pkg := range []string{".", "./mem", "./nsq", "./rabbit", "./rocket", "./nats", "./mqotel", "./mqsql", "./mqtest", "./mqwatermill"} {
+	for _, pkg := range []string{".", "./mem", "./nsq", "./rabbit", "./rocket", "./nats", "./kafka", "./mqotel", "./mqsql", "./mqtest", "./mqwatermill"} {
 		linked := goTool(t, "list", "-deps", pkg)
 		for dependency, owner := range owners {
 			if links := strings.Contains(linked, dependency); links != (owner == pkg) {

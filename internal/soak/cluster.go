@@ -47,6 +47,11 @@ func startCluster(t testbroker.T, name testbroker.Name) (*cluster, error) {
 		for _, server := range testbroker.StartNATSCluster(t, testbroker.NATSOptions{}) {
 			c.hosts, c.brokers = append(c.hosts, server.Addr), append(c.brokers, server.Node)
 		}
+	case testbroker.Kafka:
+		c.scheme, c.brokers = "kafka://", testbroker.StartKafka(t, testbroker.KafkaOptions{Nodes: 3, Stock: true}).Nodes
+		for _, node := range c.brokers {
+			c.hosts = append(c.hosts, node.Addr)
+		}
 	default:
 		return nil, errors.New("not a broker")
 	}

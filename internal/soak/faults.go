@@ -40,6 +40,7 @@ var columns = map[testbroker.Name]int{
 	testbroker.Rabbit: 1,
 	testbroker.Rocket: 2,
 	testbroker.NATS:   1,
+	testbroker.Kafka:  1,
 }
 
 const brokerKill = "broker-kill"
@@ -238,7 +239,7 @@ func (r *run) outage(ctx context.Context, awayAndBack func(*fault) error) error 
 		}
 		waits, err := r.awaitProgress(ctx, wedgeLimit)
 		r.logger.Info("soak: the workers followed the broker's return", "after", waits)
-		if r.name == testbroker.Rocket {
+		if r.name == testbroker.Rocket || r.name == testbroker.Kafka {
 			// One consumer must be prompt; the other may wait for its share.
 			r.slowestShare = max(r.slowestShare, waits[lastingConsumer], waits[mortalConsumer])
 			waits[lastingConsumer] = min(waits[lastingConsumer], waits[mortalConsumer])

@@ -11,8 +11,8 @@ import (
 
 const (
 	recoveryLimit = 5 * time.Second
-	// shareLimit is for a RocketMQ consumer, whose queues can rightly stay with
-	// another member until that has rejoined and given them up.
+	// shareLimit is for a consumer of RocketMQ or Kafka, whose share can rightly stay with
+	// another member until that has rejoined and given it up.
 	shareLimit  = 15 * time.Second
 	memoryLimit = 64 << 20
 	memorySlack = 16 << 20 // for a fault in the second half that is worse than any in the first

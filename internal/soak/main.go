@@ -56,7 +56,7 @@ func main() {
 // runAll soaks the brokers side by side.
 func runAll(p plan, brokers []string) error {
 	if len(brokers) == 0 {
-		return errors.New("name the brokers to soak: nsq, rabbit, rocket, nats")
+		return errors.New("name the brokers to soak: nsq, rabbit, rocket, nats, kafka")
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()

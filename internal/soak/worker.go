@@ -15,6 +15,7 @@ import (
 
 	"github.com/mq/mq"
 	"github.com/mq/mq/internal/faultnet"
+	_ "github.com/mq/mq/kafka"
 	_ "github.com/mq/mq/nats"
 	_ "github.com/mq/mq/nsq"
 	_ "github.com/mq/mq/rabbit"
@@ -98,6 +99,9 @@ func runWorker(role string) (err error) {
 	options := []mq.Option{mq.WithDialer(network.Dial), clientOptions(slog.Default())}
 	if role == poisonedRole && (strings.HasPrefix(url, "nsq:") || strings.HasPrefix(url, "nats:")) {
 		options = append(options, mq.WithMessageTimeout(time.Second)) // each death costs a whole lease
+	}
+	if role == poisonedRole && strings.HasPrefix(url, "kafka:") {
+		url += "?session_timeout=6s" // likewise; a stock broker allows no less
 	}
 	if w.client, err = mq.Open(ctx, url, options...); err != nil {
 		return err

@@ -13,7 +13,7 @@ func Each(t *testing.T, test func(t *testing.T, url string)) {
 		t.Parallel()
 		test(t, "mem://"+rand.Text())
 	})
-	for _, name := range []Name{NSQ, Rabbit, Rocket, NATS} {
+	for _, name := range []Name{NSQ, Rabbit, Rocket, NATS, Kafka} {
 		t.Run(string(name), func(t *testing.T) {
 			t.Parallel()
 			test(t, URL(t, name))
