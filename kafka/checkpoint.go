@@ -6,6 +6,7 @@ import (
 	"encoding/base64"
 	"encoding/binary"
 	"io"
+	"slices"
 	"strings"
 
 	"github.com/mq/mq/driver"
@@ -75,6 +76,25 @@ func (c *checkpoint) extend(end int64, f fate) {
 	default:
 		c.runs = append(c.runs, run{end, f})
 	}
+}
+
+// frontier is one past the last offset that is finished.
+func (c *checkpoint) frontier() int64 {
+	for _, r := range slices.Backward(c.runs) {
+		if r.finished {
+			return r.end
+		}
+	}
+	return c.floor
+}
+
+// from returns c with all before an offset finished.
+func (c *checkpoint) from(offset int64) checkpoint {
+	rest := checkpoint{floor: max(offset, c.floor), mode: c.mode, held: c.held}
+	for _, r := range c.runs {
+		rest.extend(r.end, r.fate)
+	}
+	return rest
 }
 
 // count returns how many offsets from first to before end have a fate that matches.

@@ -3,7 +3,6 @@ package kafka
 import (
 	"context"
 	"os"
-	"strings"
 	"testing"
 	"time"
 
@@ -18,7 +17,17 @@ import (
 const takeover = 20 * time.Second
 
 func TestConformance(t *testing.T) {
-	conform(t, testbroker.URL(t, testbroker.Kafka), testbroker.KafkaOptions{})
+	url := testbroker.URL(t, testbroker.Kafka)
+	alongside := map[string]func(*testing.T){"Security": security}
+	for name, test := range map[string]func(*rig){
+		"PlainClientsReadOurs": plainClientsReadOurs, "CopiesStayNative": copiesStayNative,
+		"NewGroupOnAPlainTopic": newGroupOnAPlainTopic, "AbortedRecordsStayHidden": abortedRecordsStayHidden,
+		"CollidingNames": collidingNames, "LongJobHoldsUpNoOther": longJobHoldsUpNoOther,
+		"TopicGrows": topicGrows, "TopicIsMadeAgain": topicIsMadeAgain, "HandledDeadLettersAreDeleted": handledDeadLettersAreDeleted,
+	} {
+		alongside[name] = func(t *testing.T) { test(newRig(t, url)) }
+	}
+	conform(t, url, testbroker.KafkaOptions{}, alongside)
 }
 
 func TestSlowConformanceOnThreeStockNodes(t *testing.T) {
@@ -28,10 +37,10 @@ func TestSlowConformanceOnThreeStockNodes(t *testing.T) {
 	if os.Getenv(started) == "" {
 		t.Setenv(started, testbroker.StartKafka(t, options).URL)
 	}
-	conform(t, os.Getenv(started), options)
+	conform(t, os.Getenv(started), options, nil)
 }
 
-func conform(t *testing.T, url string, private testbroker.KafkaOptions) {
+func conform(t *testing.T, url string, private testbroker.KafkaOptions, alongside map[string]func(*testing.T)) {
 	// The suite makes hundreds of topics, and each partition takes the broker a file.
 	const fewPartitions = "?partitions=4"
 	mqtest.Run(t, mqtest.Broker{
@@ -43,19 +52,9 @@ func conform(t *testing.T, url string, private testbroker.KafkaOptions) {
 			cluster := testbroker.StartKafka(t, private)
 			return cluster.URL + fewPartitions, everyNode(cluster.Nodes)
 		},
-		Limits: mqtest.Limits{Takeover: takeover},
+		Alongside: alongside,
+		Limits:    mqtest.Limits{Takeover: takeover},
 	})
-}
-
-// plainClient knows nothing of mq.
-func plainClient(t *testing.T, url string, opts ...kgo.Opt) *kgo.Client {
-	t.Helper()
-	client, err := kgo.NewClient(append(opts, kgo.SeedBrokers(strings.Split(strings.TrimPrefix(url, "kafka://"), ",")...))...)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(client.Close)
-	return client
 }
 
 // everyNode disturbs a cluster's nodes together.

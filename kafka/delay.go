@@ -45,17 +45,21 @@ func (r *receiver) keepMoving(ctx context.Context) {
 		if ripe, idle = r.takeRipe(); len(ripe) == 0 {
 			continue
 		}
-		batch := make([]*driver.Outgoing, len(ripe))
-		for i, d := range ripe {
-			batch[i] = &driver.Outgoing{Message: d.Message, To: r.intake.Address}
-		}
-		r.conn.Publish(ctx, batch)
-		if err := r.finishMoves(ripe, batch); err == nil {
+		if err := r.finishMoves(ripe, r.publishAgain(ctx, ripe)); err == nil {
 			failures = 0
 		} else if failures++; driverkit.WorthLogging(failures) && ctx.Err() == nil {
 			r.conn.cfg.Logger.Error("mq: delayed messages could not be moved on; trying again", "topic", r.intake.Topic, "group", r.intake.Group, "error", err)
 		}
 	}
+}
+
+func (r *receiver) publishAgain(ctx context.Context, deliveries []driver.Delivery) []*driver.Outgoing {
+	batch := make([]*driver.Outgoing, len(deliveries))
+	for i, d := range deliveries {
+		batch[i] = &driver.Outgoing{Message: d.Message, To: r.intake.Address}
+	}
+	r.conn.Publish(ctx, batch)
+	return batch
 }
 
 // takeRipe also says when to look again.

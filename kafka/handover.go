@@ -119,11 +119,9 @@ func (r *receiver) resumeLocked(s *slot, as phase) {
 func (r *receiver) advanceLocked() {
 	for _, s := range r.slots {
 		switch {
-		case r.closed:
-			if !r.moving {
-				s.enter(settled)
-			}
-		case s.phase != draining:
+		case r.leaving && !r.moving:
+			s.enter(settled)
+		case r.closed, s.phase != draining:
 		case s.inFlight() == 0:
 			s.enter(withdrawing)
 			r.withdrawLocked(s.partitions, func() {
@@ -139,7 +137,7 @@ func (r *receiver) advanceLocked() {
 func (r *receiver) keepCommitting(ctx context.Context) {
 	for r.wakeCommit.wait(ctx, commitEvery) && r.persistWithCoordinator(ctx, r.load) && r.persistWithCoordinator(ctx, r.commit) {
 		r.mu.Lock()
-		if r.closed && len(r.slots) == 0 {
+		if r.leaving && len(r.slots) == 0 {
 			r.saved.notify()
 		}
 		r.mu.Unlock()
@@ -254,36 +252,4 @@ func (r *receiver) commit(ctx context.Context) error {
 		}
 	}
 	return err
-}
-
-// trimOnLeaving deletes the dead letters that have been handled, lest they come back when
-// their idle group's offsets expire.
-func (r *receiver) trimOnLeaving(ctx context.Context, g *group, savings []saving) {
-	if !r.conn.cfg.TraitsOf(r.intake.Topic).DeadLetters {
-		return
-	}
-	floors := map[partitionID]int64{}
-	for _, s := range savings {
-		floors[s.id] = s.was.floor
-	}
-	r.trim(ctx, g, floors)
-}
-
-// trimFinished deletes what is finished from the topics that have no retention.
-func (r *receiver) trimFinished(ctx context.Context) {
-	r.mu.Lock()
-	g, floors := r.group, map[partitionID]int64{}
-	for _, p := range r.partitions {
-		if g.topics[p.topic].trimmed && p.committed > p.trimmed {
-			floors[p.id], p.trimmed = p.committed, p.committed
-		}
-	}
-	r.mu.Unlock()
-	r.trim(ctx, g, floors)
-}
-
-func (r *receiver) trim(ctx context.Context, g *group, floors map[partitionID]int64) {
-	if err := trim(ctx, r.client, floors); err != nil && ctx.Err() == nil {
-		r.conn.cfg.Logger.Warn("mq: finished messages stay on the broker's disk", "group", g.id, "error", err)
-	}
 }

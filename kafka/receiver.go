@@ -53,6 +53,7 @@ type receiver struct {
 	typical    int       // size of a message
 	moving     bool      // records are being copied, and their partition must stay
 	closed     bool      // the inbox is out of bounds
+	leaving    bool      // every slot is to be given up
 	membershipState
 }
 
@@ -310,9 +311,15 @@ func (r *receiver) Close(ctx context.Context) error {
 	broken := len(r.failed) > 0
 	r.closed = true
 	r.mu.Unlock()
-	if r.fetching.Stop(); r.private() {
+	if r.fetching.Close(); r.private() {
 		return nil
 	}
+	if !broken && r.conn.cfg.TraitsOf(r.intake.Topic).DeadLetters {
+		r.closeGaps(ctx)
+	}
+	r.mu.Lock()
+	r.leaving = true
+	r.mu.Unlock()
 
 	saving, cancel := context.WithTimeout(ctx, r.conn.cfg.WriteTimeout)
 	defer cancel()

@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -173,7 +174,7 @@ func (c *conn) awaitTopic(ctx context.Context, spec topicSpec, exists bool) (*to
 // createTopic lets the controller say how many replicas there can be, since it also
 // counts the brokers that are down.
 func (c *conn) createTopic(ctx context.Context, name string, spec topicSpec) error {
-	for replicas := c.replicasWanted(); ; replicas-- {
+	for replicas := cmp.Or(c.replicas, safeReplicas); ; replicas-- {
 		t := kmsg.CreateTopicsRequestTopic{Topic: name, NumPartitions: int32(spec.partitions), ReplicationFactor: int16(replicas)}
 		for setting, value := range spec.configs {
 			t.Configs = append(t.Configs, kmsg.CreateTopicsRequestTopicConfig{Name: setting, Value: &value})
@@ -190,13 +191,6 @@ func (c *conn) createTopic(ctx context.Context, name string, spec topicSpec) err
 			return err
 		}
 	}
-}
-
-func (c *conn) replicasWanted() int {
-	if c.replicas > 0 {
-		return c.replicas
-	}
-	return safeReplicas
 }
 
 func (c *conn) timeoutMillis() int32 { return int32(requestTimeout(c.cfg.WriteTimeout).Milliseconds()) }

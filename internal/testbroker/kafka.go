@@ -25,8 +25,12 @@ type KafkaOptions struct {
 	Stock bool
 	// FullSpeed keeps Java's optimising compiler, for measuring.
 	FullSpeed bool
-	// Secure adds the listener of [KafkaCluster.SecureAddr], and ACLs that bind it alone.
-	Secure *CA
+	// TLS adds the listener of [KafkaCluster.TLSAddr].
+	TLS *CA
+	// SASL has that listener demand a login, and enforces ACLs on it. It takes PLAIN,
+	// OAUTHBEARER with unsigned tokens, and SCRAM once an account has been made. [User]
+	// may do everything, and [KafkaGuest], who has the same password, only what is granted.
+	SASL bool
 	// Properties holds further key=value lines, which override earlier ones.
 	Properties []string
 }
@@ -35,13 +39,14 @@ type KafkaOptions struct {
 type KafkaCluster struct {
 	URL   string // for mq.Open: every node
 	Nodes []*Node
-	// SecureAddr is the first node's listener with TLS and SASL. It takes PLAIN,
-	// OAUTHBEARER with unsigned tokens, and SCRAM once an account has been made. [User]
-	// may do everything, and [KafkaGuest], who has the same password, only what is granted.
-	SecureAddr string
+	// TLSAddr is the first node's, if it was asked for.
+	TLSAddr string
+	// BehindProxy is a further listener of the first node, which advertises ProxyAddr.
+	// Clients reach it only through a proxy of yours from there.
+	BehindProxy, ProxyAddr string
 }
 
-// KafkaGuest is an account of [KafkaCluster.SecureAddr] that starts with no rights.
+// KafkaGuest is an account that starts with no rights.
 const KafkaGuest = "shop"
 
 // StartKafka starts a private Kafka.
@@ -76,7 +81,7 @@ func newKafka(ctx context.Context, place placer, o KafkaOptions) (*KafkaCluster,
 		voters, addrs = append(voters, fmt.Sprint(id, "@", sites[id].addr(1))), append(addrs, sites[id].addr(0))
 	}
 
-	c := &KafkaCluster{URL: "kafka://" + strings.Join(addrs, ","), SecureAddr: sites[0].addr(2)}
+	c := &KafkaCluster{URL: "kafka://" + strings.Join(addrs, ","), TLSAddr: sites[0].addr(2), BehindProxy: sites[0].addr(3), ProxyAddr: sites[0].addr(4)}
 	for id, s := range sites {
 		java := []string{
 			j.program("java"), "-cp", classPath, "-Xmx1g", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Djava.net.preferIPv4Stack=true",
@@ -101,13 +106,16 @@ func newKafka(ctx context.Context, place placer, o KafkaOptions) (*KafkaCluster,
 }
 
 func (o KafkaOptions) configure(s site, id int, voters []string) error {
-	advertised := "PLAINTEXT://" + s.addr(0)
+	listeners, secure := "PLAINTEXT://"+s.addr(0), "SSL"
+	if o.SASL {
+		secure = "SASL_SSL"
+	}
 	lines := []string{
 		fmt.Sprint("node.id=", id),
 		"process.roles=broker,controller",
 		"controller.quorum.voters=" + strings.Join(voters, ","),
 		"controller.listener.names=CONTROLLER",
-		"listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL",
+		"listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,PROXIED:PLAINTEXT,SECURE:" + secure,
 		"log.dirs=" + s.path("data"),
 	}
 	if len(voters) < 3 {
@@ -116,16 +124,18 @@ func (o KafkaOptions) configure(s site, id int, voters []string) error {
 	if !o.Stock {
 		lines = append(lines, configFile("kafka-quick.properties"))
 	}
-	if ca := o.Secure; ca != nil {
+	if ca := o.TLS; ca != nil {
 		key, keyErr := os.ReadFile(ca.Server.KeyFile)
 		cert, certErr := os.ReadFile(ca.Server.CertFile)
 		if err := errors.Join(keyErr, certErr, s.write("server.pem", string(key), string(cert))); err != nil {
 			return err
 		}
-		const jaas = "listener.name.sasl_ssl.%s.sasl.jaas.config=org.apache.kafka.common.security.%s required %s;"
-		advertised += ",SASL_SSL://" + s.addr(2)
+		listeners += ",SECURE://" + s.addr(2)
+		lines = append(lines, "ssl.keystore.type=PEM", "ssl.keystore.location="+s.path("server.pem"))
+	}
+	if o.SASL {
+		const jaas = "listener.name.secure.%s.sasl.jaas.config=org.apache.kafka.common.security.%s required %s;"
 		lines = append(lines,
-			"ssl.keystore.type=PEM", "ssl.keystore.location="+s.path("server.pem"),
 			"sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER",
 			fmt.Sprintf(jaas, "plain", "plain.PlainLoginModule", fmt.Sprintf(`user_%s=%q user_%s=%[2]q`, User, Password, KafkaGuest)),
 			fmt.Sprintf(jaas, "scram-sha-256", "scram.ScramLoginModule", ""),
@@ -134,7 +144,8 @@ func (o KafkaOptions) configure(s site, id int, voters []string) error {
 			"authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
 			"super.users=User:ANONYMOUS;User:"+User)
 	}
-	lines = append(lines, "advertised.listeners="+advertised, "listeners="+advertised+",CONTROLLER://"+s.addr(1))
+	lines = append(lines, "advertised.listeners="+listeners+",PROXIED://"+s.addr(4),
+		"listeners="+listeners+",PROXIED://"+s.addr(3)+",CONTROLLER://"+s.addr(1))
 	return errors.Join(
 		s.write("server.properties", append(lines, o.Properties...)...),
 		s.write("log4j2.properties", configFile("kafka-log4j2.properties")))

@@ -1,0 +1,65 @@
+package kafka
+
+import (
+	"context"
+	"slices"
+
+	"github.com/mq/mq/driver"
+)
+
+// closeGaps copies to the end of their partition the dead letters that lie before one that has
+// been handled. A log is deleted only from its beginning, and a checkpoint has room for only
+// so many gaps. If that fails, the checkpoint has to do.
+func (r *receiver) closeGaps(ctx context.Context) {
+	r.mu.Lock()
+	g, partitions := r.group, slices.Clone(r.partitions)
+	r.mu.Unlock()
+	for _, p := range partitions {
+		r.mu.Lock()
+		known := p.checkpoint(r.mode, false)
+		r.mu.Unlock()
+		left := backlog{checkpoints: map[partitionID]checkpoint{p.id: known}, ends: map[partitionID]int64{p.id: known.frontier()}}
+		gaps := cursor{backlog: left, topic: g.topics[p.topic], partition: p.id, matches: unfinished, maxBytes: maxFetch}
+		for gaps.fill(ctx, r.conn) == nil && len(gaps.deliveries) > 0 {
+			if slices.ContainsFunc(r.publishAgain(ctx, gaps.deliveries), func(out *driver.Outgoing) bool { return out.Err != nil }) {
+				return
+			}
+			r.mu.Lock()
+			p.tracker, p.dirty = newTracker(known.from(int64(gaps.deliveries[len(gaps.deliveries)-1].Receipt.Tag)+1)), true
+			r.mu.Unlock()
+			gaps.deliveries, gaps.stored = nil, nil
+		}
+	}
+}
+
+// trimOnLeaving deletes the dead letters that have been handled, lest they come back when
+// their idle group's offsets expire.
+func (r *receiver) trimOnLeaving(ctx context.Context, g *group, savings []saving) {
+	if !r.conn.cfg.TraitsOf(r.intake.Topic).DeadLetters {
+		return
+	}
+	floors := map[partitionID]int64{}
+	for _, s := range savings {
+		floors[s.id] = s.was.floor
+	}
+	r.trim(ctx, g, floors)
+}
+
+// trimFinished deletes what is finished from the topics that have no retention.
+func (r *receiver) trimFinished(ctx context.Context) {
+	r.mu.Lock()
+	g, floors := r.group, map[partitionID]int64{}
+	for _, p := range r.partitions {
+		if g.topics[p.topic].trimmed && p.committed > p.trimmed {
+			floors[p.id], p.trimmed = p.committed, p.committed
+		}
+	}
+	r.mu.Unlock()
+	r.trim(ctx, g, floors)
+}
+
+func (r *receiver) trim(ctx context.Context, g *group, floors map[partitionID]int64) {
+	if err := trim(ctx, r.client, floors); err != nil && ctx.Err() == nil {
+		r.conn.cfg.Logger.Warn("mq: finished messages stay on the broker's disk", "group", g.id, "error", err)
+	}
+}
