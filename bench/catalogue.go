@@ -24,7 +24,7 @@ var (
 
 // catalogue lists every row. Those of one server run in this order.
 func catalogue() []row {
-	return slices.Concat(nsqRows(), rabbitRows(), rocketRows(false), rocketRows(true), natsRows(), memRows())
+	return slices.Concat(nsqRows(), rabbitRows(), rocketRows(false), rocketRows(true), natsRows(), kafkaRows(), memRows())
 }
 
 func headline(rows ...row) []row {

@@ -80,7 +80,7 @@ func parseFlags() (*options, error) {
 	flag.StringVar(&o.results, "results", "bench/results.json", "the `file` in which results accumulate; empty saves nothing")
 	flag.StringVar(&o.page, "report", "", "run nothing, and write the saved results into this `page` and its chart")
 	flag.StringVar(&o.command, "mq", ".bin/mq", "the `program` that the command-line rows run")
-	for _, s := range []server{nsqServer, rabbitServer, rocketServer, natsServer} {
+	for _, s := range []server{nsqServer, rabbitServer, rocketServer, natsServer, kafkaServer} {
 		o.urls[s] = flag.String(string(s), "", "use the broker at this `URL` instead of starting one")
 	}
 	flag.Parse()

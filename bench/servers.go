@@ -27,6 +27,8 @@ const (
 	rabbitServer    server = "rabbit"
 	rocketServer    server = "rocket"
 	natsServer      server = "nats"
+	kafkaServer     server = "kafka"
+	wideKafkaServer server = "kafka-wide" // its topics get 24 partitions
 	syncFlushServer server = "rocket-sync-flush"
 	// RocketMQ 5.5.1 spins a thread whenever it is idle, once it has ended a transaction.
 	txRocketServer  server = "rocket-transactions"
@@ -87,6 +89,14 @@ func (s server) start(t testbroker.T) site {
 		n := testbroker.StartNATS(t, testbroker.NATSOptions{TLS: ca, Config: []string{"allow_non_tls: true"}})
 		reach(n.URL, n.URL)
 		reachFar(n.Addr)
+	case kafkaServer, wideKafkaServer:
+		// The 300 idle subscriptions take 7,000 partitions, and what a run leaves must go soon.
+		c := testbroker.StartKafka(t, testbroker.KafkaOptions{FullSpeed: true, TLS: ca, Properties: []string{"log.segment.delete.delay.ms=1000"}})
+		reach(c.URL, "kafka://"+c.TLSAddr)
+		at.endpoints[far] = contender.Endpoint{URL: "kafka://" + startProxy(t, c.ProxyAddr, c.BehindProxy)}
+		if s == wideKafkaServer {
+			at.endpoints[direct] = contender.Endpoint{URL: c.URL + "?partitions=24"}
+		}
 	case rabbitServer:
 		n := testbroker.StartRabbit(t, testbroker.RabbitOptions{TLS: ca})
 		reach(n.URL, n.TLSURL)

@@ -315,7 +315,9 @@ func (r *receiver) Close(ctx context.Context) error {
 		return nil
 	}
 	if !broken && r.conn.cfg.TraitsOf(r.intake.Topic).DeadLetters {
-		r.closeGaps(ctx)
+		if err := r.closeGaps(ctx); err != nil {
+			r.conn.cfg.Logger.Warn("mq: handled dead letters stay on the broker's disk, and some others may be doubled", "topic", r.intake.Topic, "error", err)
+		}
 	}
 	r.mu.Lock()
 	r.leaving = true

@@ -155,6 +155,9 @@ func decode(r *kgo.Record, d *driver.Delivery) {
 	}
 	if d.ID == "" { // the time tells it from one in an earlier topic of the same name
 		d.ID = fmt.Sprintf("%.200s:%d:%d:%d", r.Topic, r.Partition, r.Offset, r.Timestamp.UnixMilli())
+		if d.Key == "" { // its producer could rely only on the partition for order
+			d.OrderKey = fmt.Sprint(r.Topic, ":", r.Partition)
+		}
 	}
 	if unusual {
 		original := &native{emptyKey: r.Key != nil && len(r.Key) == 0, tombstone: r.Value == nil}

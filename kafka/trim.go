@@ -3,14 +3,16 @@ package kafka
 import (
 	"context"
 	"slices"
-
-	"github.com/mq/mq/driver"
+	"time"
 )
+
+// copiesAtOnce bounds the dead letters that a failure in closeGaps can double.
+const copiesAtOnce = 256
 
 // closeGaps copies to the end of their partition the dead letters that lie before one that has
 // been handled. A log is deleted only from its beginning, and a checkpoint has room for only
-// so many gaps. If that fails, the checkpoint has to do.
-func (r *receiver) closeGaps(ctx context.Context) {
+// so many gaps.
+func (r *receiver) closeGaps(ctx context.Context) error {
 	r.mu.Lock()
 	g, partitions := r.group, slices.Clone(r.partitions)
 	r.mu.Unlock()
@@ -20,16 +22,26 @@ func (r *receiver) closeGaps(ctx context.Context) {
 		r.mu.Unlock()
 		left := backlog{checkpoints: map[partitionID]checkpoint{p.id: known}, ends: map[partitionID]int64{p.id: known.frontier()}}
 		gaps := cursor{backlog: left, topic: g.topics[p.topic], partition: p.id, matches: unfinished, maxBytes: maxFetch}
-		for gaps.fill(ctx, r.conn) == nil && len(gaps.deliveries) > 0 {
-			if slices.ContainsFunc(r.publishAgain(ctx, gaps.deliveries), func(out *driver.Outgoing) bool { return out.Err != nil }) {
-				return
+		for {
+			if err := gaps.fill(ctx, r.conn); err != nil {
+				return err
+			}
+			n := min(len(gaps.deliveries), copiesAtOnce)
+			if deadline, bounded := ctx.Deadline(); n == 0 || bounded && time.Until(deadline) < r.conn.cfg.WriteTimeout {
+				break // the rest of the time is for the last commit
+			}
+			for _, out := range r.publishAgain(ctx, gaps.deliveries[:n]) {
+				if out.Err != nil {
+					return out.Err
+				}
 			}
 			r.mu.Lock()
-			p.tracker, p.dirty = newTracker(known.from(int64(gaps.deliveries[len(gaps.deliveries)-1].Receipt.Tag)+1)), true
+			p.tracker, p.dirty = newTracker(known.from(int64(gaps.deliveries[n-1].Receipt.Tag)+1)), true
 			r.mu.Unlock()
-			gaps.deliveries, gaps.stored = nil, nil
+			gaps.deliveries, gaps.stored = gaps.deliveries[n:], gaps.stored[n:]
 		}
 	}
+	return nil
 }
 
 // trimOnLeaving deletes the dead letters that have been handled, lest they come back when

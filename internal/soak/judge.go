@@ -7,15 +7,20 @@ import (
 	"time"
 
 	"github.com/mq/mq/internal/testbroker"
+
+	"github.com/mq/mq/internal/testbroker"
 )
 
 const (
 	recoveryLimit = 5 * time.Second
-	// shareLimit is for a consumer of RocketMQ or Kafka, whose share can rightly stay with
-	// another member until that has rejoined and given it up.
-	shareLimit  = 15 * time.Second
-	memoryLimit = 64 << 20
-	memorySlack = 16 << 20 // for a fault in the second half that is worse than any in the first
+	// shareLimit is for a RocketMQ consumer, whose queues can rightly stay with
+	// another member until that has rejoined and given them up.
+	shareLimit = 15 * time.Second
+	// kafkaShareLimit outlasts the session of a member that was killed, which a new
+	// coordinator starts afresh, and which holds up the rebalance.
+	kafkaShareLimit = 15*time.Second + recoveryLimit
+	memoryLimit     = 64 << 20
+	memorySlack     = 16 << 20 // for a fault in the second half that is worse than any in the first
 )
 
 // electionTime is how long a cluster may wait before it replaces a leader that was killed,
@@ -66,7 +71,11 @@ func (r *run) judge(took time.Duration, peak int64) error {
 	}
 	failIf(t.duplicated > limit, "%d messages were duplicated, and at most %d may be", t.duplicated, limit)
 	failIf(r.slowestStart > recoveryLimit+electionTime[r.name], "traffic took %v to follow the broker's return", r.slowestStart)
-	failIf(r.slowestShare > shareLimit, "a consumer took %v to get its share after the broker's return", r.slowestShare)
+	allowed := shareLimit
+	if r.name == testbroker.Kafka {
+		allowed = kafkaShareLimit
+	}
+	failIf(r.slowestShare > allowed, "a consumer took %v to get its share after the broker's return", r.slowestShare)
 	failIf(peak > min(memoryLimit, r.halfwayPeak+memorySlack), "a worker grew from %d to %d MiB", r.halfwayPeak>>20, peak>>20)
 	// A run proves nothing of what it did not do.
 	failIf(t.confirmed < r.messages, "only %d messages were confirmed and had to arrive", t.confirmed)

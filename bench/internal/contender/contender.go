@@ -28,6 +28,8 @@ const (
 	Stock             Kind = "stock client"
 	NATSGo            Kind = "nats.go"
 	WatermillNATS     Kind = "Watermill NATS"
+	FranzGo           Kind = "franz-go"
+	WatermillKafka    Kind = "Watermill Kafka"
 	GoChannel         Kind = "gochannel"
 	BlockingGoChannel Kind = "gochannel blocking"
 	MemPubSub         Kind = "mempubsub"
@@ -43,6 +45,8 @@ func (k Kind) Loader() Kind {
 		return TunedAMQP
 	case WatermillNATS:
 		return NATSGo
+	case WatermillKafka:
+		return FranzGo
 	default:
 		return k
 	}
@@ -145,6 +149,10 @@ func Open(ctx context.Context, kind Kind, cfg Config) (Client, error) {
 		return openNATSGo(cfg)
 	case WatermillNATS:
 		return openWatermillNATS(cfg)
+	case FranzGo:
+		return openFranzGo(cfg)
+	case WatermillKafka:
+		return openWatermillKafka(cfg)
 	case GoChannel, BlockingGoChannel:
 		return openGoChannel(cfg, kind == BlockingGoChannel), nil
 	case MemPubSub:

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/mq/mq"
+	_ "github.com/mq/mq/kafka"
 	_ "github.com/mq/mq/mem"
 	_ "github.com/mq/mq/nats"
 	_ "github.com/mq/mq/nsq"

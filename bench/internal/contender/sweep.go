@@ -26,6 +26,8 @@ func Sweep(ctx context.Context, cfg Config) error {
 		return sweepRocket(ctx, cfg)
 	case "nats":
 		return sweepNATS(ctx, cfg)
+	case "kafka":
+		return sweepKafka(ctx, cfg)
 	default:
 		return nil
 	}
