@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"io"
 	"slices"
+	"sort"
 	"strings"
 
 	"github.com/mq/mq/driver"
@@ -116,13 +117,9 @@ func (c *checkpoint) count(first, end int64, matches func(fate) bool) (n int64) 
 // a message that was never delivered must.
 func (c *checkpoint) first(from int64, matches func(fate) bool) int64 {
 	from = max(from, c.floor)
-	for _, r := range c.runs {
-		if r.end > from {
-			if matches(r.fate) {
-				break
-			}
-			from = r.end
-		}
+	i := sort.Search(len(c.runs), func(i int) bool { return c.runs[i].end > from })
+	for ; i < len(c.runs) && !matches(c.runs[i].fate); i++ {
+		from = c.runs[i].end
 	}
 	return from
 }

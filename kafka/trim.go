@@ -9,6 +9,9 @@ import (
 // copiesAtOnce bounds the dead letters that a failure in closeGaps can double.
 const copiesAtOnce = 256
 
+// commitTime is what closeGaps leaves of its deadline.
+const commitTime = 5 * time.Second
+
 // closeGaps copies to the end of their partition the dead letters that lie before one that has
 // been handled. A log is deleted only from its beginning, and a checkpoint has room for only
 // so many gaps.
@@ -27,7 +30,7 @@ func (r *receiver) closeGaps(ctx context.Context) error {
 				return err
 			}
 			n := min(len(gaps.deliveries), copiesAtOnce)
-			if deadline, bounded := ctx.Deadline(); n == 0 || bounded && time.Until(deadline) < r.conn.cfg.WriteTimeout {
+			if deadline, bounded := ctx.Deadline(); n == 0 || bounded && time.Until(deadline) < commitTime {
 				break // the rest of the time is for the last commit
 			}
 			for _, out := range r.publishAgain(ctx, gaps.deliveries[:n]) {
