@@ -23,15 +23,17 @@ func TestConformance(t *testing.T) {
 		"PlainClientsReadOurs": plainClientsReadOurs, "CopiesStayNative": copiesStayNative,
 		"NewGroupOnAPlainTopic": newGroupOnAPlainTopic, "AbortedRecordsStayHidden": abortedRecordsStayHidden,
 		"CollidingNames": collidingNames, "LongJobHoldsUpNoOther": longJobHoldsUpNoOther,
-		"TopicGrows": topicGrows, "TopicIsMadeAgain": topicIsMadeAgain, "HandledDeadLettersAreDeleted": handledDeadLettersAreDeleted,
+		"TopicGrows": topicGrows, "TopicIsMadeAgain": topicIsMadeAgain,
 	} {
 		alongside[name] = func(t *testing.T) { test(newRig(t, url)) }
 	}
 	conform(t, url, testbroker.KafkaOptions{}, alongside)
 }
 
-func TestSlowConformanceOnThreeStockNodes(t *testing.T) {
-	testbroker.Slow(t)
+func TestConformanceOnThreeStockNodes(t *testing.T) {
+	if os.Getenv("KAFKA_CLUSTER") != "1" {
+		t.Skip("it takes many minutes; KAFKA_CLUSTER=1 runs it")
+	}
 	const started = "MQ_TEST_KAFKA_CLUSTER" // tells the suite's child processes to share the cluster
 	options := testbroker.KafkaOptions{Nodes: 3, Stock: true}
 	if os.Getenv(started) == "" {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"strings"
+	"testing"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -13,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/internal/testbroker"
 )
 
 // Both partitions have a job that does not end, so neither can move to the second member. The
@@ -121,7 +123,8 @@ func topicIsMadeAgain(r *rig) {
 }
 
 // Those that are discarded leave more gaps than a checkpoint has room for.
-func handledDeadLettersAreDeleted(r *rig) {
+func TestHandledDeadLettersAreDeleted(t *testing.T) {
+	r := newRig(t, testbroker.URL(t, testbroker.Kafka))
 	const total = 24_000
 	dead := mq.DeadLetterTopic(r.topic, "g")
 	sub, _ := r.consume(r.Client, "g", nil)

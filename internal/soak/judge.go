@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"github.com/mq/mq/internal/testbroker"
-
-	"github.com/mq/mq/internal/testbroker"
 )
 
 const (
