@@ -176,6 +176,17 @@ func TestACutLinkRepeatsNothingThatIsFinished(t *testing.T) {
 	o.expect(m, 100, "m7/1")
 }
 
+func TestAMemberKnowsMoreThanItsUnconfirmedCheckpoint(t *testing.T) {
+	const self, other = keepsJournal | 1, keepsJournal | 2
+	was := recollection{checkpoint: checkpoint{floor: 7, held: true}, journal: &journal{writer: self, serial: 4}, stored: unsure}
+	if !was.outranks(&journal{owner: self, serial: 5}, 0) {
+		t.Error("its own last checkpoint is taken for another member's")
+	}
+	if was.outranks(&journal{owner: other, serial: 5}, 0) {
+		t.Error("another member's checkpoint is taken for its own")
+	}
+}
+
 func TestACleanCloseOfAnOrderedMemberRepeatsAndCountsNothing(t *testing.T) {
 	t.Parallel()
 	o := newOneQueue(t, testbroker.URL(t, testbroker.Rocket), driver.Ordered, 100)

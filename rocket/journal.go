@@ -37,9 +37,9 @@ const (
 type journal struct {
 	queueID
 	group string
-	// owner is the last session to take the queue before this one, if any.
-	owner  int64
-	serial int64
+	// owner is the last session to take the queue before the writer, if any.
+	owner, writer int64
+	serial        int64
 	// banks has the words that are known to be in the broker.
 	banks [2][]int64
 }
@@ -69,7 +69,7 @@ func takeJournal(ctx context.Context, s *session, q queueID, group string, owner
 		j.serial += 4 // past any that a bank can have, so neither is believed again
 		err = s.storeOffset(ctx, j.serialSlot(), group, j.serial)
 	}
-	if err == nil {
+	if j.writer = owner; err == nil {
 		err = s.storeOffset(ctx, j.ownerSlot(), group, owner)
 	}
 	if err == nil {

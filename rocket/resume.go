@@ -54,7 +54,9 @@ func (was *recollection) outranks(j *journal, offset int64) bool {
 	case j.serial < was.journal.serial: // the broker has forgotten
 		return true
 	}
-	return j.serial == was.journal.serial && offset >= was.stored
+	// The link may have been cut between this member's last save and its reply.
+	unconfirmed := j.serial == was.journal.serial+1 && j.owner == was.journal.writer
+	return (j.serial == was.journal.serial || unconfirmed) && offset >= was.stored
 }
 
 // resume signs for a queue that has been locked, and finds where to serve it from.
