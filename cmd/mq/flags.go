@@ -53,7 +53,7 @@ var (
 // parseDuration is [time.ParseDuration] in either case, and with days and weeks.
 func parseDuration(text string) (time.Duration, error) {
 	if text = strings.TrimSpace(text); maybeMonths.MatchString(text) {
-		return 0, errors.New("M could be minutes or months: write 6m for minutes, or days, as in 180d")
+		return 0, errors.New("a capital M could be minutes or months: write 6m for minutes, or days, as in 180d")
 	}
 	d, err := time.ParseDuration(daysOrWeeks.ReplaceAllStringFunc(strings.ToLower(text), func(part string) string {
 		count, err := strconv.ParseFloat(part[:len(part)-1], 64)

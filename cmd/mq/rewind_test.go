@@ -61,9 +61,9 @@ var (
 	})
 )
 
-func (historyConn) Seek(_ context.Context, _ driver.Address, to time.Time) error {
+func (historyConn) Seek(ctx context.Context, _ driver.Address, to time.Time) error {
 	soughtTimes <- to
-	return nil
+	return ctx.Err()
 }
 
 func TestRewindGoesToTheTimeGiven(t *testing.T) {
