@@ -32,7 +32,7 @@ func python[Answer any](t *testing.T, url, command, queue string) (answer Answer
 }
 
 // answerOnce answers one delivery and leaves, so that whatever copy that makes is left to others.
-func answerOnce(t *testing.T, c *mq.Client, topic string, answer error) *mq.Delivery {
+func answerOnce(t *testing.T, c *mq.Client, topic string, answer error) {
 	t.Helper()
 	seen := make(chan *mq.Delivery, 1)
 	sub, err := c.Subscribe(t.Context(), topic, "g", mq.HandlerFunc(func(ctx context.Context, d *mq.Delivery) error {
@@ -41,9 +41,8 @@ func answerOnce(t *testing.T, c *mq.Client, topic string, answer error) *mq.Deli
 		return answer
 	}))
 	must(t, err)
-	d := next(t, seen)
+	next(t, seen)
 	must(t, sub.Shutdown(t.Context()))
-	return d
 }
 
 func redrive(t *testing.T, c *mq.Client, topic string, opts ...mq.RedriveOption) {
