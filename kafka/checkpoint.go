@@ -130,7 +130,7 @@ func awaitsMember(f fate) bool { return !f.finished && !f.inFlight }
 
 // encode leaves out the last runs if all do not fit. Their messages will then come again.
 func (c *checkpoint) encode() (metadata string, whole bool) {
-	held, packing := byte('-'), byte('-')
+	held := byte('-')
 	if c.held {
 		held = 'h'
 	}
@@ -139,8 +139,8 @@ func (c *checkpoint) encode() (metadata string, whole bool) {
 		runs = runs[:last]
 	}
 	for n := len(runs); ; n = n * 3 / 4 {
-		packed := appendRuns(nil, c.floor, runs[:n])
-		if packing = '-'; len(packed) > maxRunBytes {
+		packing, packed := byte('-'), appendRuns(nil, c.floor, runs[:n])
+		if len(packed) > maxRunBytes {
 			packing, packed = 'z', deflate(packed)
 		}
 		if len(packed) <= maxRunBytes {
@@ -174,7 +174,7 @@ func deflate(data []byte) []byte {
 func decodeCheckpoint(offset int64, metadata string) checkpoint {
 	bare := checkpoint{floor: offset, mode: openMode}
 	text, ours := strings.CutPrefix(metadata, checkpointPrefix)
-	if !ours || len(text) < 3 || !strings.Contains("-so", text[:1]) {
+	if !ours || len(text) < 3 || !slices.Contains([]groupMode{openMode, sharedMode, orderedMode}, groupMode(text[0])) {
 		return bare
 	}
 	c := checkpoint{floor: offset, mode: groupMode(text[0]), held: text[1] == 'h'}

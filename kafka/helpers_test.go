@@ -27,12 +27,12 @@ type rig struct {
 	url, topic string
 }
 
-func newRig(t *testing.T, url string, opts ...mq.Option) *rig {
+func newRig(t *testing.T, url string) *rig {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
 	t.Cleanup(cancel)
 	r := &rig{T: t, ctx: ctx, url: url, topic: "t-" + strings.ToLower(rand.Text()[:12])}
-	r.Client = r.open(url, opts...)
+	r.Client = r.open(url)
 	return r
 }
 

@@ -27,7 +27,7 @@ func (c *conn) needsOf(ctx context.Context, usage driver.Usage) (needs []*need, 
 		if at < 0 {
 			at, needs = len(needs), append(needs, &need{topic: spec, name: name})
 		}
-		all := append(needs[at].operations, operations...)
+		all := slices.Concat(needs[at].operations, operations)
 		slices.Sort(all)
 		needs[at].operations = slices.Compact(all)
 	}

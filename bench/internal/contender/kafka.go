@@ -92,7 +92,8 @@ func (c *franzGo) PublishAsync(ctx context.Context, topic string, m Message, don
 // An offset is committed only when all that one poll returned has been handled.
 func (c *franzGo) Subscribe(ctx context.Context, h Handler) (err error) {
 	c.consumer, err = kgo.NewClient(append(c.options, kgo.ConsumerGroup(c.Name), kgo.ConsumeTopics(c.Topics...),
-		kgo.HeartbeatInterval(500*time.Millisecond), kgo.FetchMaxWait(500*time.Millisecond))...)
+		kgo.HeartbeatInterval(500*time.Millisecond), kgo.FetchMaxWait(500*time.Millisecond),
+		kgo.FetchMaxBytes(2<<20))...) // or a whole backlog would be fetched before the timing starts
 	if err != nil {
 		return err
 	}
