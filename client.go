@@ -41,9 +41,9 @@ type Client struct {
 }
 
 // Open connects to the broker that url names: mem://NAME, nsq://, amqp://,
-// amqps://, rocketmq:// or nats://. It fails if the broker cannot be reached or
-// refuses the login; from then on the client reconnects by itself. ctx bounds this
-// call alone.
+// amqps://, rocketmq://, nats:// or kafka://. It fails if the broker cannot be
+// reached or refuses the login; from then on the client reconnects by itself. ctx
+// bounds this call alone.
 func Open(ctx context.Context, url string, opts ...Option) (*Client, error) {
 	return OpenDriver(ctx, nil, url, opts...)
 }

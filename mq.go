@@ -1,6 +1,7 @@
-// Package mq puts NSQ, RabbitMQ, RocketMQ, NATS and an in-memory broker behind one
-// API with one behaviour. The URL given to [Open] chooses the broker, and importing
-// an adapter (mq/mem, mq/nsq, mq/rabbit, mq/rocket, mq/nats) registers its schemes.
+// Package mq puts NSQ, RabbitMQ, RocketMQ, NATS, Kafka and an in-memory broker behind
+// one API with one behaviour. The URL given to [Open] chooses the broker, and importing
+// an adapter (mq/mem, mq/nsq, mq/rabbit, mq/rocket, mq/nats, mq/kafka) registers its
+// schemes.
 //
 // A message is published to a topic. Every group of that topic gets it, and one
 // member of each group handles it, at least once. A nil error from Publish means
