@@ -84,6 +84,7 @@ func (c *conn) newClient(timeout time.Duration, more ...kgo.Opt) (*kgo.Client, e
 		kgo.WithContext(c.tasks.Context()), kgo.SeedBrokers(c.seeds...), kgo.Dialer(c.dial), kgo.SASL(c.sasl...),
 		kgo.ClientID(c.clientID), kgo.DisableClientMetrics(), kgo.MetadataMinAge(100 * time.Millisecond),
 		kgo.RequestTimeoutOverhead(requestTimeout(timeout)), kgo.RequestRetries(3), kgo.RetryTimeout(timeout),
+		kgo.WithHooks(&reconnects{cfg: &c.cfg}),
 		kgo.RetryBackoffFn(driverkit.Backoff{First: 20 * time.Millisecond, Max: time.Second}.After),
 	}
 	client, err := kgo.NewClient(append(opts, more...)...)
