@@ -19,11 +19,15 @@ func TestMain(m *testing.M) {
 
 func TestEndsBalanced(t *testing.T) {
 	// A short lease or session has nsqd, NATS and Kafka return what a killed bank held sooner.
-	for broker, query := range map[testbroker.Name]string{testbroker.NSQ: "?msg_timeout=2s", testbroker.Rabbit: "", testbroker.Rocket: "", testbroker.NATS: "?msg_timeout=2s", testbroker.Kafka: "?session_timeout=6s"} {
+	for broker, setting := range map[testbroker.Name]string{
+		testbroker.NSQ: "msg_timeout=2s", testbroker.NATS: "msg_timeout=2s", testbroker.Kafka: "session_timeout=6s",
+		testbroker.Rabbit: "", testbroker.Rocket: "",
+	} {
 		t.Run(string(broker), func(t *testing.T) {
 			t.Parallel()
+			address, query, _ := strings.Cut(testbroker.URL(t, broker), "?")
 			var out strings.Builder
-			if err := run(t.Context(), testbroker.URL(t, broker)+query, &out); err != nil {
+			if err := run(t.Context(), address+"?"+strings.Trim(query+"&"+setting, "&"), &out); err != nil {
 				t.Fatalf("%v, after:\n%s", err, &out)
 			}
 			for text, want := range map[string]int{
