@@ -18,8 +18,9 @@ import (
 )
 
 // The ladder is shared, so the broker cannot count one destination's delayed messages.
-// Each batch of them therefore leaves a record in that destination's tally: the times at
-// which they leave the ladder. A record expires with the last, and no message depends on it.
+// Each batch of them therefore leaves a record in that destination's tally: the time of
+// writing, and those at which they leave the ladder. A record expires with the last, and no
+// message depends on it.
 const (
 	// maxRecords is what a tally holds. While it is full, the count is unknown.
 	maxRecords = 20_000
@@ -56,15 +57,15 @@ func (t tally) needs() []resource {
 
 // record tallies the messages that have been confirmed. It waits for no confirm.
 func (s *batchPart) record(ctx context.Context) {
-	var times []byte
-	var latest int64
+	now := time.Now().UnixMilli()
+	times, latest := binary.BigEndian.AppendUint64(nil, uint64(now)), now
 	for _, p := range s.messages {
 		if p.Err == nil {
 			times, latest = binary.BigEndian.AppendUint64(times, uint64(p.leaves)), max(latest, p.leaves)
 		}
 	}
-	life := latest - time.Now().UnixMilli()
-	if life <= 0 {
+	life := latest - now
+	if life == 0 {
 		return
 	}
 	record, key := amqp.Publishing{DeliveryMode: amqp.Persistent, Expiration: strconv.FormatInt(life, 10), Body: times}, s.route.tally().key
@@ -75,7 +76,7 @@ func (s *batchPart) record(ctx context.Context) {
 
 // countDelayed counts a group's own delayed messages and its topic's, or returns -1.
 func (c *conn) countDelayed(ctx context.Context, w *wire.Conn, group driver.Address) (total int64, err error) {
-	topic := c.topic(group.Topic)
+	topic, now := c.topic(group.Topic), time.Now()
 	if c.traits(group.Topic).Internal {
 		return -1, nil
 	}
@@ -90,7 +91,7 @@ func (c *conn) countDelayed(ctx context.Context, w *wire.Conn, group driver.Addr
 		if err = w.Do(ctx, t.marker.find); missing(err) {
 			err = nil
 		} else if err == nil {
-			count, err = c.readTally(ctx, w, t.queue.name)
+			count, err = c.readTally(ctx, w, t.queue.name, now)
 		}
 		if total += count; count < 0 {
 			return -1, err
@@ -103,7 +104,7 @@ func (c *conn) countDelayed(ctx context.Context, w *wire.Conn, group driver.Addr
 }
 
 // readTally waits for other readers, since each holds all the records for a moment.
-func (c *conn) readTally(ctx context.Context, w *wire.Conn, name string) (int64, error) {
+func (c *conn) readTally(ctx context.Context, w *wire.Conn, name string, at time.Time) (int64, error) {
 	for deadline := time.Now().Add(c.WriteTimeout); time.Now().Before(deadline); {
 		state, err := w.Inspect(ctx, name)
 		switch {
@@ -113,7 +114,7 @@ func (c *conn) readTally(ctx context.Context, w *wire.Conn, name string) (int64,
 			return -1, nil
 		case state.Consumers == 0:
 			counted := make(chan int64, 1) // a request may outlive its caller
-			err = w.Do(ctx, func(ch *amqp.Channel) error { return sumRecords(ch, state, counted) })
+			err = w.Do(ctx, func(ch *amqp.Channel) error { return sumRecords(ch, state, at, counted) })
 			if errors.Is(err, errHandBack) {
 				return <-counted, nil
 			}
@@ -129,13 +130,12 @@ func (c *conn) readTally(ctx context.Context, w *wire.Conn, name string) (int64,
 }
 
 // sumRecords also removes those that have expired behind one that has not.
-func sumRecords(ch *amqp.Channel, state amqp.Queue, counted chan<- int64) error {
+func sumRecords(ch *amqp.Channel, state amqp.Queue, at time.Time, counted chan<- int64) error {
 	if err := ch.Qos(0, 0, false); err != nil {
 		return err
 	}
 	records, err := ch.Consume(state.Name, "", false, true, false, false, nil)
 	var total int64
-	now := uint64(time.Now().UnixMilli())
 	// Some may expire meanwhile. Once none is ready, a few more round trips see the rest arrive.
 	for left, looks := state.Messages, 0; err == nil && left > 0 && looks < 3; {
 		select {
@@ -143,13 +143,8 @@ func sumRecords(ch *amqp.Channel, state amqp.Queue, counted chan<- int64) error 
 			if !open {
 				return amqp.ErrClosed
 			}
-			before := total
-			for at := range slices.Chunk(record.Body, timeBytes) {
-				if len(at) == timeBytes && binary.BigEndian.Uint64(at) > now {
-					total++
-				}
-			}
-			if left, looks = left-1, 0; total == before {
+			waiting, expired := readRecord(record.Body, at)
+			if total, left, looks = total+waiting, left-1, 0; expired {
 				err = record.Ack(false)
 			}
 		case <-time.After(pollInterval):
@@ -163,4 +158,22 @@ func sumRecords(ch *amqp.Channel, state amqp.Queue, counted chan<- int64) error 
 	}
 	counted <- total
 	return errHandBack
+}
+
+// readRecord counts the messages that were in the ladder at one instant. A record written
+// since is left out, as its messages may have been counted on their last round.
+func readRecord(record []byte, at time.Time) (waiting int64, expired bool) {
+	if len(record) < timeBytes {
+		return 0, true
+	}
+	instant := uint64(at.UnixMilli())
+	if binary.BigEndian.Uint64(record) > instant {
+		return 0, false
+	}
+	for leaves := range slices.Chunk(record[timeBytes:], timeBytes) {
+		if len(leaves) == timeBytes && binary.BigEndian.Uint64(leaves) > instant {
+			waiting++
+		}
+	}
+	return waiting, waiting == 0
 }
