@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/driver"
 )
 
 // patience is no measure of speed: only a failing test waits that long.
@@ -49,6 +50,53 @@ func (r *rig) open(url string, opts ...mq.Option) *mq.Client {
 	r.must(err)
 	r.Cleanup(func() { _ = client.Close() })
 	return client
+}
+
+// watchedConn is a driver that shows the conn that it opens, and that one's receivers.
+type watchedConn struct {
+	opener
+	*conn
+	receivers chan *receiver
+}
+
+func (w *watchedConn) Open(ctx context.Context, cfg driver.Config) (driver.Conn, error) {
+	c, err := w.opener.Open(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	w.conn = c.(*conn)
+	return w, nil
+}
+
+func (w *watchedConn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
+	r, err := w.conn.Receive(ctx, intake, inbox)
+	if err == nil {
+		w.receivers <- r.(*receiver)
+	}
+	return r, err
+}
+
+func (r *rig) openConn() (*mq.Client, *watchedConn) {
+	r.Helper()
+	w := &watchedConn{receivers: make(chan *receiver, 16)}
+	client, err := mq.OpenDriver(r.ctx, w, r.url, mq.WithLogger(slog.New(slog.NewTextHandler(r.Output(), nil))))
+	r.must(err)
+	r.Cleanup(func() { _ = client.Close() })
+	return client, w
+}
+
+// offsetsTotal adds up the latest or the earliest offsets of a topic's partitions.
+func (r *rig) offsetsTotal(which int64, name string) (total int64) {
+	r.Helper()
+	plain := plainClient(r.T, r.url)
+	t, err := describeTopic(r.ctx, plain, topic{}, name)
+	r.must(err)
+	offsets, err := listOffsets(r.ctx, plain, everywhere(which, t))
+	r.must(err)
+	for _, offset := range offsets {
+		total += offset
+	}
+	return total
 }
 
 func (r *rig) until(what string, holds func() bool) {

@@ -43,13 +43,10 @@ func (opener) Open(ctx context.Context, cfg driver.Config) (driver.Conn, error) 
 		return nil, err
 	}
 	c := &conn{cfg: cfg, settings: s, tasks: driverkit.NewTasks(context.Background()), routes: map[driver.Address]*route{}}
-	c.client, err = c.newClient(cfg.WriteTimeout,
-		kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerLinger(0), kgo.ProducerBatchCompression(s.compression),
-		kgo.ProducerBatchMaxBytesFn(c.batchLimitOf), kgo.MaxBufferedRecords(math.MaxInt32), // mq bounds them
-		kgo.ProduceRequestTimeout(requestTimeout(cfg.WriteTimeout/2)), kgo.AllowIdempotentProduceCancellation())
-	if err != nil {
+	if c.client, err = c.newProducer(); err != nil {
 		return nil, err
 	}
+	c.producer = c.client
 	ctx, cancel := context.WithTimeout(ctx, cfg.DialTimeout*time.Duration(len(s.seeds)))
 	defer cancel()
 	if err := c.learnCluster(ctx); err != nil {
@@ -63,15 +60,16 @@ type conn struct {
 	cfg driver.Config
 	settings
 	tasks *driverkit.Tasks
-	// client publishes, and makes the requests that never wait for messages or members.
+	// client makes the requests that never wait for messages or members.
 	client *kgo.Client
 
 	version     string
 	batchLimit  int      // the brokers' message.max.bytes
 	batchLimits sync.Map // each topic's own, as an int32 under its name in Kafka
 
-	mu     sync.RWMutex // also read-locked while a batch is handed to the client
-	routes map[driver.Address]*route
+	mu       sync.RWMutex // also read-locked while a batch is handed to the producer
+	producer *kgo.Client  // client, until it is first replaced
+	routes   map[driver.Address]*route
 }
 
 func requestTimeout(d time.Duration) time.Duration {
@@ -92,6 +90,13 @@ func (c *conn) newClient(timeout time.Duration, more ...kgo.Opt) (*kgo.Client, e
 		return nil, fmt.Errorf("%w: %w", driver.ErrInvalid, err)
 	}
 	return client, nil
+}
+
+func (c *conn) newProducer() (*kgo.Client, error) {
+	return c.newClient(c.cfg.WriteTimeout,
+		kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerLinger(0), kgo.ProducerBatchCompression(c.compression),
+		kgo.ProducerBatchMaxBytesFn(c.batchLimitOf), kgo.MaxBufferedRecords(math.MaxInt32), // mq bounds them
+		kgo.ProduceRequestTimeout(requestTimeout(c.cfg.WriteTimeout/2)), kgo.AllowIdempotentProduceCancellation())
 }
 
 func (c *conn) dial(ctx context.Context, network, address string) (net.Conn, error) {
@@ -156,7 +161,12 @@ func (c *conn) Ping(ctx context.Context) error { return classify(c.client.Ping(c
 
 func (c *conn) Close() error {
 	c.tasks.Stop()
-	c.client.Close()
+	c.mu.RLock()
+	producer := c.producer
+	c.mu.RUnlock()
+	if c.client.Close(); producer != c.client {
+		producer.Close()
+	}
 	c.tasks.Close()
 	return nil
 }

@@ -30,7 +30,7 @@ type sending struct {
 	mu      sync.Mutex
 	left    int // without a result, and one more until all have been handed over
 	eager   bool
-	unknown []*topic
+	unknown *topic // one that a broker did not know
 }
 
 // pendingRecord is pooled with its promise, so that a message costs no allocation.
@@ -108,7 +108,7 @@ func (c *conn) send(ctx context.Context, batch []*driver.Outgoing, only *route) 
 		if p.route.health[p.partition].abandoning > 0 {
 			p.answer(nil, fmt.Errorf("%w: partition %d of %s does not answer", driver.ErrUnavailable, p.partition, p.route.name))
 		} else {
-			c.client.Produce(ctx, &p.Record, p.promise)
+			c.producer.Produce(ctx, &p.Record, p.promise)
 		}
 	}
 	s.mu.Lock()
@@ -134,8 +134,8 @@ func (p *pendingRecord) answer(_ *kgo.Record, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err != nil {
-		if isAny(err, kerr.UnknownTopicOrPartition, kerr.UnknownTopicID) && len(s.unknown) == 0 {
-			s.unknown = append(s.unknown, p.route.topic)
+		if isAny(err, kerr.UnknownTopicOrPartition, kerr.UnknownTopicID) {
+			s.unknown = p.route.topic
 		}
 		p.out.Err = publishError(err, p.route)
 	}
@@ -175,8 +175,8 @@ func (s *sending) await(eager bool) {
 		p.sending, p.out, p.route, p.Value, p.Context = nil, nil, nil, nil, nil
 		spareRecords.Put(p)
 	}
-	for _, t := range s.unknown {
-		s.conn.forgetRoutes(t)
+	if s.unknown != nil {
+		s.conn.forgetRoutes(s.unknown)
 	}
 }
 

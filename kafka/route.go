@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"hash/crc32"
-	"maps"
 	"math/rand/v2"
 	"sync/atomic"
 	"time"
@@ -102,34 +101,62 @@ func (c *conn) batchLimitOf(topic string) int32 {
 	return stockBatchLimit
 }
 
-// checkRoute looks in the background for new partitions, if that is due.
+// checkRoute looks in the background for new partitions or a new topic, if that is due.
 func (c *conn) checkRoute(to driver.Address, r *route, now time.Time) {
 	if last := r.checked.Load(); now.Sub(time.Unix(last, 0)) < routeLife || !r.checked.CompareAndSwap(last, now.Unix()) {
 		return
 	}
 	c.tasks.Go(func() {
 		t, err := describeTopic(c.tasks.Context(), c.client, *r.topic, r.name)
-		if err != nil || t.id != r.id || len(t.leaders) <= len(r.leaders) {
-			return
-		}
-		c.client.ForceMetadataRefresh()
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.routes[to] == r {
-			c.routes[to] = newRoute(t, r.limit, r.noGroups)
+		switch {
+		case err != nil:
+		case t.id != r.id:
+			c.forgetRoutes(r.topic)
+		case len(t.leaders) > len(r.leaders):
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			if c.routes[to] == r {
+				c.producer.ForceMetadataRefresh()
+				c.routes[to] = newRoute(t, r.limit, r.noGroups)
+			}
 		}
 	})
 }
 
-// forgetRoutes makes way for another topic of the same name, which the client would refuse.
+// forgetRoutes makes way for another topic of the same name, which the producer would refuse.
+//
+// It replaces the producer. To purge the topic from it would restart its sequence numbers under
+// the same producer ID. If the topic is still there, and only a broker lagged, its leaders would
+// then confirm new records as duplicates without storing them.
 func (c *conn) forgetRoutes(gone *topic) {
 	c.mu.Lock()
-	known := len(c.routes)
-	maps.DeleteFunc(c.routes, func(_ driver.Address, r *route) bool { return r.name == gone.name && r.id == gone.id })
-	known -= len(c.routes)
-	c.mu.Unlock()
-	if known > 0 {
-		c.client.PurgeTopicsFromProducing(gone.name)
+	defer c.mu.Unlock()
+	routed := false
+	for _, r := range c.routes {
+		routed = routed || r.name == gone.name && r.id == gone.id
+	}
+	if !routed {
+		return
+	}
+	old := c.producer
+	fresh, err := c.newProducer()
+	if err != nil { // Open has tried the same options
+		return
+	}
+	if !c.tasks.Go(func() { c.retire(old, gone) }) {
+		fresh.Close()
+		return
+	}
+	c.producer = fresh
+	clear(c.routes) // only the old producer could tell which others are stale
+}
+
+// retire lets a producer finish the records that it has.
+func (c *conn) retire(producer *kgo.Client, gone *topic) {
+	if _ = producer.Flush(c.tasks.Context()); producer == c.client {
+		producer.PurgeTopicsFromProducing(gone.name) // or it would go on looking for it
+	} else {
+		producer.Close()
 	}
 }
 
