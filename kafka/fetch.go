@@ -31,8 +31,6 @@ const (
 	restAfterError = 100 * time.Millisecond
 )
 
-var decompressor = kgo.DefaultDecompressor()
-
 // fetcher reads a receiver's partitions on one broker. The receiver's mutex guards it.
 type fetcher struct {
 	broker    int32 // -1 for the partitions that have no leader
@@ -41,6 +39,7 @@ type fetcher struct {
 	glancedAt time.Time
 	interrupt context.CancelFunc // of the poll under way
 	failure   error
+	budget    fetchBudget // only its own goroutine uses this
 }
 
 // fetchPart is one partition's part in a fetch.
@@ -59,12 +58,12 @@ type fetchPart struct {
 
 // fetchParts reads from one broker. It returns an error if that does not answer, and leaves
 // any other in its part.
-func fetchParts(ctx context.Context, client *kgo.Client, broker int32, parts []*fetchPart, wait time.Duration, maxBytes int, label string) error {
+func fetchParts(ctx context.Context, client *kgo.Client, broker int32, parts []*fetchPart, wait time.Duration, maxBytes int, budget *fetchBudget, label string) error {
 	if broker < 0 {
 		return kerr.LeaderNotAvailable
 	}
 	ask := kmsg.NewPtrFetchRequest()
-	ask.MaxWaitMillis, ask.MinBytes, ask.MaxBytes = int32((wait + time.Millisecond - 1).Milliseconds()), 1, int32(maxBytes)
+	ask.MaxWaitMillis, ask.MinBytes, ask.MaxBytes = int32((wait + time.Millisecond - 1).Milliseconds()), 1, budget.begin(maxBytes)
 	ask.IsolationLevel = readCommitted
 	for _, part := range parts {
 		if last := len(ask.Topics) - 1; last < 0 || ask.Topics[last].Topic != part.topic.name {
@@ -87,22 +86,24 @@ func fetchParts(ctx context.Context, client *kgo.Client, broker int32, parts []*
 			if at := slices.IndexFunc(parts, func(part *fetchPart) bool {
 				return part.index == p.Partition && (part.topic.name == t.Topic || t.Topic == "" && part.topic.id == t.TopicID)
 			}); at >= 0 {
-				parts[at].read(p, label)
+				parts[at].read(p, budget, label)
 			}
 		}
 	}
 	return kerr.ErrorForCode(answer.ErrorCode)
 }
 
-func (part *fetchPart) read(answer *kmsg.FetchResponseTopicPartition, label string) {
+func (part *fetchPart) read(answer *kmsg.FetchResponseTopicPartition, budget *fetchBudget, label string) {
 	fetched, upTo := kgo.ProcessFetchPartition(kgo.ProcessFetchPartitionOpts{
 		Offset: part.from, IsolationLevel: kgo.ReadCommitted(), Topic: part.topic.name, Partition: part.index,
-	}, answer, decompressor, nil)
+	}, answer, budget, nil)
 	records := fetched.Records
 	if label != "" {
 		records = slices.DeleteFunc(records, func(r *kgo.Record) bool { return !isFor(r, label) })
 	}
-	part.upTo, part.err = upTo, fetched.Err
+	if part.upTo = upTo; !errors.Is(fetched.Err, errBudgetSpent) {
+		part.err = fetched.Err
+	}
 	part.deliveries, part.stored = make([]driver.Delivery, len(records)), make([]int64, len(records))
 	for i, r := range records {
 		decode(r, &part.deliveries[i])
@@ -168,7 +169,7 @@ func (r *receiver) fetch(ctx context.Context, f *fetcher) (idle time.Duration, e
 	if r.Addressable() {
 		label = r.intake.Group
 	}
-	if err := fetchParts(poll, r.client, f.broker, parts, wait, maxBytes, label); poll.Err() != nil {
+	if err := fetchParts(poll, r.client, f.broker, parts, wait, maxBytes, &f.budget, label); poll.Err() != nil {
 		return 0, nil
 	} else if err != nil {
 		r.wakeDiscovery.notify()

@@ -157,6 +157,7 @@ type cursor struct {
 	maxBytes  int
 
 	next       int64
+	budget     fetchBudget
 	deliveries []driver.Delivery
 	stored     []int64
 }
@@ -188,7 +189,7 @@ func (cur *cursor) fill(ctx context.Context, c *conn) error {
 func (cur *cursor) fetch(ctx context.Context, c *conn) (*fetchPart, error) {
 	id := cur.partition
 	part := &fetchPart{topic: cur.topic, index: id.index, from: cur.next, maxBytes: int32(cur.maxBytes)}
-	err := cmp.Or(fetchParts(ctx, c.client, cur.topic.leaders[id.index], []*fetchPart{part}, 0, cur.maxBytes, ""), part.err)
+	err := cmp.Or(fetchParts(ctx, c.client, cur.topic.leaders[id.index], []*fetchPart{part}, 0, cur.maxBytes, &cur.budget, ""), part.err)
 	if errors.Is(err, kerr.OffsetOutOfRange) { // it has been deleted meanwhile
 		var oldest map[partitionID]int64
 		oldest, err = listOffsets(ctx, c.client, map[partitionID]int64{id: earliest})
