@@ -32,7 +32,7 @@ func (r *receiver) keepDiscovering(ctx context.Context) {
 			r.fail(driverkit.Reclassify(err, driver.ErrUnavailable)) // the next receiver makes it again
 			return
 		}
-		if seen.Sub(trimmed) > trimEvery {
+		if err == nil && seen.Sub(trimmed) > trimEvery { // never in another topic of the same name
 			r.trimFinished(ctx)
 			trimmed = seen
 		}

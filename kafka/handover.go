@@ -220,11 +220,8 @@ func (r *receiver) commit(ctx context.Context) error {
 	if len(checkpoints) > 0 {
 		whole, err = g.commit(ctx, r.client, as, checkpoints)
 	}
-	if err == nil && len(leaving) > 0 {
-		if !whole {
-			r.conn.cfg.Logger.Warn("mq: too many unfinished messages lie among finished ones, so some of those will come again", "group", g.id)
-		}
-		r.trimOnLeaving(ctx, g, savings)
+	if err == nil && len(leaving) > 0 && !whole {
+		r.conn.cfg.Logger.Warn("mq: too many unfinished messages lie among finished ones, so some of those will come again", "group", g.id)
 	}
 
 	r.mu.Lock()
@@ -233,6 +230,9 @@ func (r *receiver) commit(ctx context.Context) error {
 		if err != nil {
 			s.dirty = true
 			continue
+		}
+		if g.topics[s.topic].trimmed && s.was.floor != s.committed {
+			r.untrimmed[s.id] = s.was.floor
 		}
 		s.claimed, s.committed = true, s.was.floor
 		if s.staged > 0 && s.from == uint64(s.source) && r.sources[s.source] != nil && !s.withdrawn && !r.closed {

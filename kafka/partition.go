@@ -32,7 +32,7 @@ type partition struct {
 
 	fetchedAt, restUntil time.Time
 	lastStored           int64 // the timestamp of the last record fetched
-	trimmed, committed   int64
+	committed            int64
 	failures             int
 	failure              error
 }

@@ -46,7 +46,8 @@ type receiver struct {
 	partitions []*partition
 	sources    map[driver.Source]*partition
 	lastSource driver.Source
-	fetchers   map[int32]*fetcher // by broker
+	fetchers   map[int32]*fetcher    // by broker
+	untrimmed  map[partitionID]int64 // committed offsets, before which records are yet to be deleted
 	window     int
 	turn       int
 	idleSince  time.Time // when the window became 0
@@ -82,7 +83,7 @@ func (s signal) wait(ctx context.Context, longest time.Duration) bool {
 func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.Inbox) (driver.Receiver, error) {
 	r := &receiver{
 		conn: c, intake: intake, inbox: inbox, mode: modeOf(intake), window: intake.Window, failed: make(chan error, 1),
-		slots: map[int]*slot{}, sources: map[driver.Source]*partition{}, fetchers: map[int32]*fetcher{},
+		slots: map[int]*slot{}, sources: map[driver.Source]*partition{}, fetchers: map[int32]*fetcher{}, untrimmed: map[partitionID]int64{},
 	}
 	for _, s := range []*signal{&r.wakeJoin, &r.wakeCommit, &r.wakeMover, &r.wakeDiscovery, &r.started, &r.assigned, &r.saved, &r.hurry} {
 		*s = make(signal, 1)
@@ -337,5 +338,8 @@ func (r *receiver) Close(ctx context.Context) error {
 		}
 	}
 	r.tasks.Close()
-	return cmp.Or(err, r.leave(saving))
+	if err = cmp.Or(err, r.leave(saving)); err == nil && !broken {
+		r.trimOnLeaving(saving)
+	}
+	return err
 }

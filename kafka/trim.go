@@ -2,6 +2,7 @@ package kafka
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"time"
 )
@@ -11,6 +12,9 @@ const copiesAtOnce = 256
 
 // commitTime is what closeGaps leaves of its deadline.
 const commitTime = 5 * time.Second
+
+// trimTime is how long a leader that does not answer may hold up a shutdown.
+const trimTime = time.Second
 
 // closeGaps copies to the end of their partition the dead letters that lie before one that has
 // been handled. A log is deleted only from its beginning, and a checkpoint has room for only
@@ -47,34 +51,29 @@ func (r *receiver) closeGaps(ctx context.Context) error {
 	return nil
 }
 
-// trimOnLeaving deletes the dead letters that have been handled, lest they come back when
-// their idle group's offsets expire.
-func (r *receiver) trimOnLeaving(ctx context.Context, g *group, savings []saving) {
-	if !r.conn.cfg.TraitsOf(r.intake.Topic).DeadLetters {
-		return
+// trimOnLeaving keeps finished messages from coming back when their idle group's offsets
+// expire. A member may also leave before it has ever trimmed.
+func (r *receiver) trimOnLeaving(ctx context.Context) {
+	if !r.conn.cfg.TraitsOf(r.intake.Topic).DeadLetters { // those may have no other member for long
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, trimTime)
+		defer cancel()
 	}
-	floors := map[partitionID]int64{}
-	for _, s := range savings {
-		floors[s.id] = s.was.floor
-	}
-	r.trim(ctx, g, floors)
+	r.trimFinished(ctx)
 }
 
 // trimFinished deletes what is finished from the topics that have no retention.
 func (r *receiver) trimFinished(ctx context.Context) {
 	r.mu.Lock()
-	g, floors := r.group, map[partitionID]int64{}
-	for _, p := range r.partitions {
-		if g.topics[p.topic].trimmed && p.committed > p.trimmed {
-			floors[p.id], p.trimmed = p.committed, p.committed
-		}
-	}
+	floors := maps.Clone(r.untrimmed)
 	r.mu.Unlock()
-	r.trim(ctx, g, floors)
-}
-
-func (r *receiver) trim(ctx context.Context, g *group, floors map[partitionID]int64) {
-	if err := trim(ctx, r.client, floors); err != nil && ctx.Err() == nil {
-		r.conn.cfg.Logger.Warn("mq: finished messages stay on the broker's disk", "group", g.id, "error", err)
+	if err := trim(ctx, r.client, floors); err != nil {
+		if ctx.Err() == nil {
+			r.conn.cfg.Logger.Warn("mq: finished messages stay on the broker's disk", "group", groupID(r.intake.Address), "error", err)
+		}
+		return
 	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	maps.DeleteFunc(r.untrimmed, func(id partitionID, floor int64) bool { return floors[id] == floor })
 }
