@@ -48,9 +48,21 @@ func (c *conn) Groups(ctx context.Context, topic string) (groups []string, err e
 		return nil, err
 	}
 	ids, err := c.listGroups(ctx)
+	if err != nil {
+		return nil, err
+	}
 	for _, id := range ids {
 		if name, ok := strings.CutPrefix(id, topic+":"); ok {
 			groups = append(groups, name)
+		}
+	}
+	// Kafka forgets a group when its offsets expire, but its retries and dead letters stay.
+	topics, err := c.Topics(ctx)
+	for _, name := range topics {
+		readable, _, _ := strings.Cut(name, driver.Marker)
+		group, ok := strings.CutPrefix(readable, topic+".")
+		if ok && !slices.Contains(groups, group) && name == retrySpec(driver.Address{Topic: topic, Group: group}, 0, 0).name {
+			groups = append(groups, group)
 		}
 	}
 	return groups, err
