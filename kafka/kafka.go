@@ -17,6 +17,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"github.com/twmb/franz-go/pkg/kversion"
@@ -138,6 +139,9 @@ func (c *conn) readLimit(ctx context.Context, kind kmsg.ConfigResourceType, name
 		return 0, err
 	}
 	for _, resource := range answer.Resources {
+		if err := kerr.ErrorForCode(resource.ErrorCode); kerr.IsRetriable(err) { // as from a broker that has not heard of a new topic
+			return 0, err
+		}
 		for _, config := range resource.Configs {
 			if config.Name != setting || config.Value == nil {
 				continue
