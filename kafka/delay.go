@@ -26,8 +26,7 @@ func rungFor(remaining time.Duration) (rung int, waits bool) {
 	return rung, remaining > delayMargin
 }
 
-// ripeAt is when a rung's i-th buffered record is to move on. A publisher whose clock is
-// ahead cannot make that later than it is due.
+// ripeAt is when a rung's i-th buffered record is to move on, which is when it is due at the latest.
 func (p *partition) ripeAt(i int) time.Time {
 	d := &p.buffer[i]
 	ripe := time.UnixMilli(p.find(int64(d.Receipt.Tag)).stored).Add(p.wait)

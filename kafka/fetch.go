@@ -277,9 +277,10 @@ func (r *receiver) admitLocked(p *partition, part *fetchPart) {
 	if part.upTo <= part.from {
 		return
 	}
-	wanted, bytes := part.deliveries[:0], 0
+	wanted, bytes, now := part.deliveries[:0], 0, time.Now()
 	for i := range part.deliveries {
-		if d := &part.deliveries[i]; p.admit(int64(d.Receipt.Tag), part.stored[i]) != nil {
+		// A record from a clock that is ahead must not hold up a rung for that long.
+		if d := &part.deliveries[i]; p.admit(int64(d.Receipt.Tag), min(part.stored[i], now.UnixMilli())) != nil {
 			bytes, p.lastStored = bytes+d.Size(), part.stored[i]
 			if len(wanted) < i {
 				part.deliveries[len(wanted)] = *d
@@ -288,7 +289,7 @@ func (r *receiver) admitLocked(p *partition, part *fetchPart) {
 		}
 	}
 	p.covered(part.from, part.upTo)
-	p.dirty, p.fetchedAt, p.bytes = true, time.Now(), p.bytes+bytes
+	p.dirty, p.fetchedAt, p.bytes = true, now, p.bytes+bytes
 	if len(p.buffer) == 0 {
 		p.buffer = wanted
 	} else {

@@ -19,7 +19,7 @@ const (
 
 type entry struct {
 	offset     int64
-	stored     int64 // the record's timestamp
+	stored     int64 // the record's timestamp, or when it was fetched if that is earlier
 	deliveries int32 // that ended with no answer
 	progress
 	// straggler marks one that has been in flight since its partition was to be given up.
