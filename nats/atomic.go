@@ -34,14 +34,14 @@ func (f *flight) sendAtomic(c *conn, to driver.Address) {
 	for n, i := range batch {
 		m := &f.slots[i]
 		e.encode(&m.Message)
-		e.Subject, e.Reply = m.subject, ""
+		e.Subject, e.Reply = m.target(c), ""
 		e.set(headerBatch, id)
 		e.set(headerBatchSequence, strconv.Itoa(n+1))
 		if n == len(batch)-1 {
 			e.set(headerBatchCommit, "1")
 			e.Reply, m.batch = f.replyTo[i], batch
 		}
-		m.inBatch, m.sentTo = true, m.subject
+		m.inBatch, m.sentTo = true, e.Subject
 		f.awaited++
 		_ = f.socket.PublishMsg(&e.Msg) // the socket has broken, or the server will find the batch incomplete
 	}
@@ -55,6 +55,7 @@ func (f *flight) finishAtomic(c *conn, batch []int, err error) {
 		}
 		return
 	}
+	f.failed = true
 	for _, i := range batch {
 		f.slots[i].inBatch, f.slots[i].sentTo = false, ""
 		f.awaited--

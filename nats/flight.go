@@ -47,6 +47,7 @@ type flight struct {
 	deep    []driver.Address // those with a long chain
 	awaited int
 	early   bool // each result is reported as it comes
+	failed  bool // some result was an error
 }
 
 // chain is the messages that must be stored in order.
@@ -93,9 +94,10 @@ func (s *socket) takeFlight(size int) (*flight, error) {
 	return f, nil
 }
 
-// retire keeps the flight for another batch, unless a confirm may still come for this one.
-func (f *flight) retire(clean bool) {
-	s := f.socket
+// retire keeps the flight for another batch, unless a confirm may still come for this
+// one. That is so after any error: a stream's old leader may refuse what the new one stores.
+func (f *flight) retire() {
+	s, clean := f.socket, !f.failed
 	f.silence.Stop()
 	clear(f.slots)
 	clear(f.lastOf)
@@ -142,13 +144,11 @@ func (f *flight) run(ctx context.Context, c *conn, early bool) {
 	for f.awaited > 0 {
 		if reply := f.await(ctx, c.cfg.WriteTimeout); reply != nil {
 			f.take(c, reply)
-			continue
+		} else {
+			f.failSent(c, unconfirmed(ctx, f.socket), func(string) bool { return true })
 		}
-		f.failSent(c, unconfirmed(ctx, f.socket), func(string) bool { return true })
-		f.retire(false)
-		return
 	}
-	f.retire(true)
+	f.retire()
 }
 
 func (f *flight) await(ctx context.Context, timeout time.Duration) *natsgo.Msg {
@@ -171,7 +171,7 @@ func (f *flight) await(ctx context.Context, timeout time.Duration) *natsgo.Msg {
 func (f *flight) send(c *conn, i int) {
 	m, e := &f.slots[i], &f.encoder
 	e.encode(&m.Message)
-	e.Subject, e.Reply = m.subject, f.replyTo[i]
+	e.Subject, e.Reply = m.target(c), f.replyTo[i]
 	if m.scheduled {
 		e.Subject = m.schedules + rand.Text()
 		e.set("Nats-Schedule", "@at "+m.DueAt.Add(-timerStep).UTC().Format(time.RFC3339Nano))
@@ -250,6 +250,7 @@ func (f *flight) finish(c *conn, i int, err error) {
 		m.sentTo = ""
 		f.awaited--
 	}
+	f.failed = f.failed || err != nil
 	resent := err != nil && driver.Retryable(err)
 	if resent && c.routes.CompareAndDelete(m.destination, m.route) {
 		c.forget(m.Topic)

@@ -142,11 +142,15 @@ func numbered(n int) (msgs []mq.Message) {
 
 var dial = new(net.Dialer).DialContext
 
-func openDriver(t *testing.T, host string) driver.Conn {
+func openDriver(t *testing.T, host string, changes ...func(*driver.Config)) driver.Conn {
 	t.Helper()
-	conn, err := nats.Driver.Open(t.Context(), driver.Config{
+	cfg := driver.Config{
 		Hosts: []string{host}, Dial: dial, Logger: slog.Default(), DialTimeout: patience, WriteTimeout: patience, Heartbeat: patience,
-	})
+	}
+	for _, change := range changes {
+		change(&cfg)
+	}
+	conn, err := nats.Driver.Open(t.Context(), cfg)
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -29,6 +30,8 @@ func newRig(t *testing.T) *rig {
 	url := testbroker.URL(t, testbroker.NATS)
 	return &rig{t, url, "t" + mq.NewID()[:12], open(t, url), plainClient(t, url)}
 }
+
+func (r *rig) host() string { return strings.TrimPrefix(r.url, "nats://") }
 
 func (r *rig) plainStream(cfg jetstream.StreamConfig) jetstream.Stream {
 	r.Helper()

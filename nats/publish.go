@@ -20,12 +20,23 @@ const timerStep = 250 * time.Millisecond
 type destination struct {
 	driver.Address
 	scheduled bool
+	// addressed stands for any one private receiver, in place of the group. They come and
+	// go, so a route for each would pile up.
+	addressed bool
+}
+
+func (c *conn) destinationOf(m *driver.Outgoing) destination {
+	to := destination{Address: m.To, scheduled: !m.DueAt.IsZero() && time.Until(m.DueAt) > timerStep}
+	if (to.scheduled || to.Group != "") && c.cfg.TraitsOf(to.Topic).NoGroups {
+		return destination{Address: driver.Address{Topic: to.Topic}, addressed: to.Group != ""}
+	}
+	return to
 }
 
 // route is the subject of a destination that is known to exist.
 type route struct {
 	destination
-	subject   string
+	subject   string // for an addressed one, its start
 	confirm   []byte // how the stream's confirm begins
 	atomic    bool   // the stream takes atomic batches
 	schedules string // for a scheduled one, the start of the subject that it waits under
@@ -35,6 +46,13 @@ type route struct {
 type outgoing struct {
 	*driver.Outgoing
 	*route
+}
+
+func (m outgoing) target(c *conn) string {
+	if m.addressed {
+		return m.subject + c.consumerOf(m.To.Group)
+	}
+	return m.subject
 }
 
 func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
@@ -52,7 +70,7 @@ func (c *conn) Publish(ctx context.Context, batch []*driver.Outgoing) {
 	var last *route
 	var unknown map[destination][]*driver.Outgoing
 	for _, m := range batch {
-		to := destination{m.To, !m.DueAt.IsZero() && time.Until(m.DueAt) > timerStep && !c.cfg.TraitsOf(m.To.Topic).NoGroups}
+		to := c.destinationOf(m)
 		if last == nil || last.destination != to {
 			cached, _ := c.routes.Load(to)
 			last, _ = cached.(*route)
@@ -103,8 +121,7 @@ func (a api) makeRoute(ctx context.Context, to destination) (*route, error) {
 	var t *topic
 	var g *group
 	var err error
-	traits := a.cfg.TraitsOf(to.Topic)
-	if to.Group != "" && !traits.NoGroups {
+	if to.Group != "" {
 		if g, err = a.declare(ctx, to.Address); err == nil {
 			t = g.topic
 		}
@@ -116,7 +133,7 @@ func (a api) makeRoute(ctx context.Context, to destination) (*route, error) {
 	}
 
 	r, stream, reader := &route{destination: to, subject: t.all}, t.own, everyGroup
-	if to.Group != "" && !traits.OneGroup {
+	if to.addressed || to.Group != "" && !a.cfg.TraitsOf(to.Topic).OneGroup {
 		reader = a.consumerOf(to.Group)
 		r.subject = t.groupSubject(reader)
 	} else if subject, err := t.publishSubject(); err != nil {
