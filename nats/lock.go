@@ -71,6 +71,7 @@ func (l *lock) step(ctx context.Context) error {
 		l.confirmed = began
 	}
 	if state.Owner != "" && state.Owner != l.name && l.ownerLives(ctx, state.Owner) {
+		l.tell(func(inbox driver.Inbox) { inbox.Degraded(nil) }) // the trouble of a source that has gone
 		return nil
 	}
 
@@ -147,6 +148,15 @@ func (l *lock) read(ctx context.Context) (lockState, error) {
 		}
 		return state, err
 	})
+}
+
+// check fails unless this member is the owner.
+func (l *lock) check(ctx context.Context) error {
+	state, err := l.read(ctx)
+	if err == nil && state.Owner != l.name {
+		err = fmt.Errorf("%w: another member has taken over", driver.ErrUnavailable)
+	}
+	return err
 }
 
 func (l *lock) write(ctx context.Context, over lockState, owner string, all []progress) error {

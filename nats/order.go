@@ -95,6 +95,10 @@ func (p *puller) rewind(ctx context.Context, a api, info *jetstream.ConsumerInfo
 	}
 	next := info.Delivered.Consumer + 1
 	if info.NumAckPending > 0 {
+		// A reset renumbers the deliveries, which could hide a missing one from a new owner.
+		if err := p.lock.check(ctx); err != nil {
+			return err
+		}
 		if _, err := a.js.ResetConsumer(ctx, info.Stream, info.Name); err != nil {
 			return err
 		}

@@ -64,6 +64,7 @@ type puller struct {
 type pull struct {
 	inbox   *natsgo.Subscription
 	left    int
+	bytes   int // that it may still take
 	expires time.Time
 }
 
@@ -113,7 +114,7 @@ func (p *puller) accept(m *natsgo.Msg, batch []driver.Delivery) (_ []driver.Deli
 		if m.Reply == "" {
 			healthy = p.noteStatusLocked(m)
 		} else {
-			p.countLocked(m.Sub, 1)
+			p.countLocked(m.Sub, 1, m.Size())
 			batch, healthy = p.holdLocked(m, batch)
 		}
 		if more == 0 || !healthy {
@@ -163,16 +164,18 @@ func (p *puller) holdLocked(m *natsgo.Msg, batch []driver.Delivery) (_ []driver.
 func (p *puller) noteStatusLocked(m *natsgo.Msg) bool {
 	unused, err := strconv.Atoi(m.Header.Get("Nats-Pending-Messages"))
 	if err == nil {
-		p.countLocked(m.Sub, unused)
+		p.countLocked(m.Sub, unused, 0)
 	}
 	return err == nil || !slices.ContainsFunc(p.pulls, func(pl *pull) bool { return pl.inbox == m.Sub })
 }
 
-// countLocked takes n messages off a request.
-func (p *puller) countLocked(inbox *natsgo.Subscription, n int) {
+// countLocked takes n messages, of so many bytes, off a request.
+func (p *puller) countLocked(inbox *natsgo.Subscription, n, bytes int) {
 	for i, pl := range p.pulls {
 		if pl.inbox == inbox {
-			n = min(n, pl.left)
+			if pl.bytes -= bytes; n > pl.left || pl.bytes == 0 { // the server sends no status after the last byte
+				n = pl.left
+			}
 			if pl.left, p.credit = pl.left-n, p.credit-n; pl.left == 0 {
 				p.pulls, p.spare = slices.Delete(p.pulls, i, i+1), append(p.spare, pl)
 			}
@@ -203,7 +206,7 @@ func (p *puller) requestLocked() {
 	// A plain client's consumer may have limits.
 	n, wait = min(n, cmp.Or(cfg.MaxRequestBatch, n)), min(wait, cmp.Or(cfg.MaxRequestExpires, wait))
 	bytes := cmp.Or(cfg.MaxRequestMaxBytes, max(maxPullBytes, 2*p.conn.maxPayload))
-	pl.left, pl.expires = n, now.Add(wait)
+	pl.left, pl.bytes, pl.expires = n, bytes, now.Add(wait)
 	p.pulls, p.credit = append(p.pulls, pl), p.credit+n
 	_ = p.socket.PublishRequest(p.consumer.nextSubject(), pl.inbox.Subject, fmt.Appendf(nil, `{"batch":%d,"expires":%d,"max_bytes":%d}`, n, wait, bytes))
 }
