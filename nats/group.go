@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/mq/mq/driver"
+	"github.com/mq/mq/driver/driverkit"
 )
 
 const (
@@ -19,6 +20,9 @@ const (
 
 	// privateLifetime is how long a broadcast subscriber's consumer outlives it.
 	privateLifetime = time.Minute
+
+	// An idle replica answers its leader once a second.
+	replicaPoll, replicaWait = 100 * time.Millisecond, 3 * time.Second
 )
 
 var modeNames = map[driver.Mode]string{driver.Shared: "shared", driver.Ordered: "ordered"}
@@ -114,7 +118,10 @@ func (a api) declare(ctx context.Context, address driver.Address) (g *group, err
 	}
 	cfg := a.consumerConfig(g.own, g.keepsBacklog(), g.filters(g.name)...)
 	cfg.Durable = g.name
-	own, err := ensureConsumer(ctx, g.own, cfg)
+	own, err := findConsumer(ctx, g.own, g.name)
+	if isMissing(err) {
+		own, err = a.createGroup(ctx, g.own, cfg)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -124,6 +131,33 @@ func (a api) declare(ctx context.Context, address driver.Address) (g *group, err
 	}
 	g.consumers = append(g.consumers, own)
 	return g, a.setRetention(ctx, g.topic, jetstream.InterestPolicy)
+}
+
+// createGroup first waits to hear from each replica of a stream with interest retention.
+// One that is frozen or cut off may catch up on the other groups' acks before it learns of
+// this one. It then removes this group's messages, which are lost if it becomes the leader.
+func (a api) createGroup(ctx context.Context, stream jetstream.Stream, cfg jetstream.ConsumerConfig) (consumer, error) {
+	settings := stream.CachedInfo().Config
+	for began := time.Now(); settings.Retention == jetstream.InterestPolicy && settings.Replicas > 1; {
+		waited := time.Since(began)
+		now, err := lookUp(ctx, a.js.Stream, settings.Name)
+		if err != nil {
+			return consumer{}, err
+		}
+		var replicas []*jetstream.PeerInfo
+		if cluster := now.CachedInfo().Cluster; cluster != nil {
+			replicas = cluster.Replicas
+		}
+		silent := slices.IndexFunc(replicas, func(p *jetstream.PeerInfo) bool { return p.Active == 0 || p.Active > waited+replicaPoll })
+		if silent < 0 {
+			break
+		}
+		if waited > replicaWait || driverkit.Sleep(ctx, replicaPoll) != nil {
+			return consumer{}, fmt.Errorf("%w: a further group of stream %s needs all its replicas, and server %s is silent",
+				driver.ErrUnavailable, settings.Name, replicas[silent].Name)
+		}
+	}
+	return createConsumer(ctx, stream, cfg)
 }
 
 // stillComing is for what has just been made, and may not have reached every server.
@@ -154,7 +188,7 @@ func (a api) declarePlain(ctx context.Context, g *group) error {
 		}
 		cfg := a.consumerConfig(g.plain, !slices.ContainsFunc(others, g.isReadBy), g.plainFilter)
 		cfg.Durable = g.name + g.plainSuffix()
-		found, err = createConsumer(ctx, g.plain, cfg)
+		found, err = a.createGroup(ctx, g.plain, cfg)
 	}
 	if err != nil {
 		return err

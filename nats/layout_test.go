@@ -134,6 +134,25 @@ func TestATopicKeepsMessagesAgainOnceItsLastGroupIsDeleted(t *testing.T) {
 	eventually(t, "what is finished has gone", func() bool { return r.stored(r.name) == 0 })
 }
 
+func TestBroadcastSubscribersKeepATopicFromGrowingOnceItsLastGroupIsDeleted(t *testing.T) {
+	r := newRig(t)
+	must(t, r.mq.EnsureGroup(t.Context(), r.name, "billing"))
+	got := subscribe(t, r.mq, r.name, "cache", nil, mq.WithBroadcast())
+	must(t, open(t, r.url).DeleteGroup(t.Context(), r.name, "billing"))
+	publish(t, r.mq, r.name, numbered(10)...)
+	bodies(t, got, 10)
+	eventually(t, "nothing is left", func() bool { return r.stored(r.name) == 0 })
+}
+
+func TestATopicNamedLikeTheRetriesOfAGroupIsItsOwn(t *testing.T) {
+	r := newRig(t)
+	must(t, r.mq.EnsureGroup(t.Context(), r.name, "billing"))
+	topic := "_MQ." + r.name + ".group.billing"
+	publish(t, r.mq, topic, mq.Message{ID: "other"})
+	equal(t, "ready in the group", r.stats(r.name, "billing").Ready, 0)
+	equal(t, "ID", next(t, subscribe(t, r.mq, topic, "audit", nil)).ID, "other")
+}
+
 // The other group keeps the finished messages in the stream, where a reset finds them.
 func (r *rig) finishAroundTheFirst(opts ...mq.SubscribeOption) {
 	r.Helper()
@@ -219,7 +238,7 @@ func TestAnOrderedGroupCountsCrashes(t *testing.T) {
 	must(t, r.mq.EnsureGroup(t.Context(), r.name, "billing"))
 	for crashes := range 4 {
 		publish(t, r.mq, r.name, mq.Message{Key: "k"})
-		conn, in := openDriver(t, strings.TrimPrefix(r.url, "nats://")), make(inbox, 10)
+		conn, in := openDriver(t, r.host()), make(inbox, 10)
 		_, err := conn.Receive(t.Context(), driver.Intake{Address: driver.Address{Topic: r.name, Group: "billing"}, Mode: driver.Ordered, Window: 10}, in)
 		must(t, err)
 		for i := range crashes + 1 { // each message has seen one crash fewer than the one before
@@ -232,7 +251,7 @@ func TestAnOrderedGroupCountsCrashes(t *testing.T) {
 
 func TestAKeyIsNotStoredPastAMessageThatIsToBeResent(t *testing.T) {
 	r := newRig(t)
-	conn := openDriver(t, strings.TrimPrefix(r.url, "nats://"))
+	conn := openDriver(t, r.host())
 	keyed := func() *driver.Outgoing {
 		return &driver.Outgoing{To: driver.Address{Topic: r.name}, Message: driver.Message{ID: "order", Key: "k"}}
 	}

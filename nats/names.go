@@ -23,6 +23,9 @@ const (
 	metaLayout, layoutVersion = "mq.layout", "1"
 	metaMode                  = "mq.mode"
 
+	// internalPrefix starts the subjects that mq adds to a stream.
+	internalPrefix = "_MQ."
+
 	// everyGroup stands for a group in the subject of a schedule for the whole topic.
 	everyGroup = "~"
 )
@@ -44,10 +47,11 @@ func isLiteral(subject string) bool { return isSubject(subject) && !strings.Cont
 func isConsumerName(name string) bool { return isSubject(name) && escape(name) == name }
 
 // subjectOf returns a topic's own subject. One like "a..b" has to be escaped. So are
-// mq's own, or a stream of "orders.>" would take in the dead letters of "orders.new".
+// mq's own, or a stream of "orders.>" would take in the dead letters of "orders.new",
+// and so is one that lies among the subjects that mq adds to a stream.
 func (c *conn) subjectOf(topic string) string {
 	subject := c.topics.Native(topic)
-	if !isSubject(subject) || c.cfg.TraitsOf(topic).Internal {
+	if !isSubject(subject) || strings.HasPrefix(subject, internalPrefix) || c.cfg.TraitsOf(topic).Internal {
 		return escape(subject)
 	}
 	return subject
@@ -75,7 +79,7 @@ type layout struct {
 	all    string // the subject that every group reads
 }
 
-func (l layout) internal(rest string) string { return "_MQ." + l.stream + "." + rest }
+func (l layout) internal(rest string) string { return internalPrefix + l.stream + "." + rest }
 
 func (l layout) subjects() []string {
 	if l.all == l.internal("all") {

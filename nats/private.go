@@ -19,7 +19,7 @@ var trimEvery = privateLifetime / 6
 // by a request that no message is small enough for.
 func (r *receiver) keepPrivate(ctx context.Context) {
 	trimmed := r.group.own.CachedInfo().State.LastSeq
-	trims := !r.intake.Guest && r.group.keepsBacklog()
+	trims := !r.intake.Guest && !r.conn.cfg.TraitsOf(r.intake.Topic).NoGroups
 	for driverkit.Sleep(ctx, trimEvery) == nil {
 		for _, c := range r.group.consumers {
 			_ = r.socket.PublishRequest(c.nextSubject(), r.socket.NewInbox(), []byte(`{"batch":1,"max_bytes":1,"expires":1000000}`))
@@ -46,19 +46,22 @@ func (a api) trim(ctx context.Context, l layout, after uint64) (through uint64, 
 	if err != nil {
 		return 0, err
 	}
-	if stream.CachedInfo().Config.Retention != jetstream.LimitsPolicy {
-		return 0, driver.ErrUnsupported // a group has come, and the server does this now
-	}
 	through = stream.CachedInfo().State.LastSeq
-	list := stream.ListConsumers(ctx)
+	if stream.CachedInfo().Config.Retention != jetstream.LimitsPolicy {
+		return through, nil // the server does this while there is a group
+	}
+	list, listed := stream.ListConsumers(ctx), map[string]bool{}
 	for info := range list.Info() {
-		if !strings.HasSuffix(info.Name, privateSuffix) {
+		switch listed[info.Name] = true; {
+		case info.Name == keeperName: // left by a group that has been deleted
+		case !strings.HasSuffix(info.Name, privateSuffix):
 			through = 0
-		} else if info.NumPending > 0 || info.NumAckPending > 0 {
+		case info.NumPending > 0 || info.NumAckPending > 0:
 			through = min(through, max(info.AckFloor.Stream, info.Config.OptStartSeq-1))
 		}
 	}
-	if err := list.Err(); err != nil || through <= after {
+	// The list leaves out a consumer that has no leader, and may repeat another in its place.
+	if err := list.Err(); err != nil || len(listed) < stream.CachedInfo().State.Consumers || through <= after {
 		return 0, err
 	}
 	for next, first := uint64(1), true; ; first = false {

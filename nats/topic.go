@@ -101,9 +101,7 @@ func (a api) ensureOwn(ctx context.Context, t *topic) (err error) {
 	}
 	for _, cfg.Replicas = range tries {
 		t.own, err = a.js.CreateStream(ctx, cfg)
-		// A server that is merely away must not cost the stream a replica for good.
-		tooMany := hasCode(err, codeNotClustered, codeNoLimitsForCopies) || hasCode(err, codeNoPeers) && !strings.Contains(err.Error(), "offline")
-		if !tooMany {
+		if !hasTooManyReplicas(err) {
 			break
 		}
 	}
@@ -113,6 +111,15 @@ func (a api) ensureOwn(ctx context.Context, t *topic) (err error) {
 		}
 	}
 	return err
+}
+
+// hasTooManyReplicas is false where a server is merely away, which must not cost a stream
+// a replica for good. One that has been away since the leader started is "miscellaneous".
+func hasTooManyReplicas(err error) bool {
+	if hasCode(err, codeNoPeers) {
+		return !strings.Contains(err.Error(), "offline") && !strings.Contains(err.Error(), "miscellaneous")
+	}
+	return hasCode(err, codeNotClustered, codeNoLimitsForCopies)
 }
 
 func (t *topic) keeperConfig() jetstream.ConsumerConfig {
