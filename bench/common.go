@@ -83,6 +83,8 @@ func (b *broker) onDefaults() []row {
 	untuned, tuned := func(s *work.Spec) { s.InFlight = 0 }, baseline("window capped at 256", func(s *work.Spec) { s.InFlight = 256 })
 	wide := baseline("window capped at 2,048", func(s *work.Spec) { s.InFlight = 2048 })
 	alone := baseline("from one", func(s *work.Spec) { s.Clients = 0 })
+	// Goroutines that are spread over many clients share few batches, in a transaction or not.
+	plain := baseline("plain Publish from 20", func(s *work.Spec) { s.Transactional = false })
 	return append(
 		headline(
 			jobs("jobs-24x1", "48 jobs of 200 ms, 24 members of 1", 48, 200*time.Millisecond, 24, 0, 1, 0),
@@ -95,7 +97,7 @@ func (b *broker) onDefaults() []row {
 			with(untuned, size(900<<10), count(1000), func(s *work.Spec) { s.JobTime = 40 * time.Millisecond }),
 		b.newRow("requests", "requests from 50 clients", work.Request).against(alone).wanting(times(0.8, alone)).
 			with(untuned, func(s *work.Spec) { s.Duration, s.Requests, s.Clients = time.Second, true, 50 }),
-		b.publishing("transactions-20", "transactions from 20 members").against(alone).wanting(times(0.6, alone)).on(b.transactionServer()).
+		b.publishing("transactions-20", "transactions from 20 members").against(alone, plain).wanting(times(0.6, alone)).on(b.transactionServer()).
 			with(func(s *work.Spec) { s.Transactional, s.Clients = true, 20 }),
 		b.newRow("idle", "300 idle subscriptions", work.Idle).slow().by(report.CoreShare).wanting(report.Bound(1, report.CoreShare)).
 			with(untuned, topics(300), func(s *work.Spec) { s.Duration = 10 * time.Second }))
