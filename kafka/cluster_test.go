@@ -1,8 +1,12 @@
 package kafka
 
 import (
+	"context"
+	"errors"
 	"testing"
+	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/mq/mq"
@@ -31,4 +35,41 @@ func TestSlowTopicsAreReplicatedThoughANodeIsDown(t *testing.T) {
 			t.Errorf("%s is on %v, and needs %s in sync", name, replicas, inSync)
 		}
 	}
+}
+
+// The node leads some of the partitions, and coordinates the group.
+func TestSlowNothingIsLostWithAKilledNode(t *testing.T) {
+	testbroker.Slow(t)
+	cluster := testbroker.StartKafka(t, testbroker.KafkaOptions{Nodes: 3, Stock: true})
+	r := newRig(t, cluster.URL)
+	const perRound = 20
+	finished := make(chan mq.Message, 1<<10)
+	r.consume(r.Client, "g", func(_ context.Context, d *mq.Delivery) error {
+		if d.Attempts == 1 {
+			return mq.RetryAfter(2*time.Second, errors.New("declined"))
+		}
+		finished <- d.Message
+		return nil
+	})
+	retried := map[string]bool{}
+	awaitRetries := func(n int) {
+		for len(retried) < n {
+			retried[r.next(finished).ID] = true
+		}
+	}
+	r.publish("first", perRound)
+	awaitRetries(perRound)
+
+	ask := kmsg.FindCoordinatorRequest{CoordinatorKeys: []string{r.topic + ":g"}}
+	answer, err := ask.RequestWith(r.ctx, plainClient(t, r.url))
+	r.must(err)
+	r.must(kerr.ErrorForCode(answer.Coordinators[0].ErrorCode))
+	r.publish("before", perRound)
+	r.must(cluster.Nodes[answer.Coordinators[0].NodeID].Kill())
+	r.publish("after", perRound)
+	awaitRetries(3 * perRound)
+	r.until("the group has committed all", func() bool {
+		stats, err := r.Stats(r.ctx, r.topic, "g")
+		return err == nil && stats[0].Ready+stats[0].InFlight+stats[0].Delayed+stats[0].DeadLetters == 0
+	})
 }
