@@ -24,6 +24,9 @@ const (
 
 	// pauseAfter keeps a short backoff, or a shutdown, from costing a rebalance of its own.
 	pauseAfter = 200 * time.Millisecond
+
+	// minJoinWait outlasts the stock delay of a group's first rebalance.
+	minJoinWait = 4 * time.Second
 )
 
 // The protocols that members offer. The coordinator admits only one that has one in common
@@ -40,10 +43,15 @@ type membershipState struct {
 	joinedAt     time.Time
 	hurry        signal // for a heartbeat now
 
-	// Past leaseEnd the coordinator may have given the partitions to another.
-	leaseEnd   time.Time
-	leaseTimer *time.Timer
+	// Past leaseEnd the coordinator may have given the partitions to another: a session after the
+	// last heartbeat, or a rebalance timeout after stableAt, when none was under way.
+	leaseEnd, stableAt time.Time
+	leaseTimer         *time.Timer
 }
+
+// rebalanceTimeout is how long the coordinator waits for a member that heartbeats but does not
+// join. It is well over a session, for which a rebalance waits if a member has died.
+func (s *settings) rebalanceTimeout() time.Duration { return 2 * s.sessionTimeout }
 
 func (r *receiver) persistWithCoordinator(ctx context.Context, step func(context.Context) error) bool {
 	return r.persist(ctx, "the coordinator of "+groupID(r.intake.Address), func(err error) {
@@ -64,8 +72,14 @@ func (r *receiver) keepJoined(ctx context.Context) {
 // join goes through rebalances until one has ended. The member serves its slots meanwhile.
 func (r *receiver) join(ctx context.Context) error {
 	for {
-		err := r.rebalance(ctx)
+		// The answer may rightly take long, so a broken connection would show too late. The
+		// coordinator takes a second request in place of the first.
+		try, cancel := context.WithTimeout(ctx, max(r.conn.sessionTimeout/3, minJoinWait))
+		err := r.rebalance(try)
+		unanswered := errors.Is(err, context.DeadlineExceeded) && try.Err() != nil && ctx.Err() == nil
+		cancel()
 		switch {
+		case unanswered: // the heartbeats report an outage
 		case errors.Is(err, kerr.UnknownMemberID):
 			r.mu.Lock()
 			r.expelLocked()
@@ -122,7 +136,7 @@ func (r *receiver) rebalance(ctx context.Context) error {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.joining, r.joinedAt = false, time.Now()
+	r.joining, r.joinedAt, r.stableAt = false, time.Now(), asked
 	r.renewLeaseLocked(asked)
 	r.assignLocked(share)
 	for _, s := range []signal{r.assigned, r.wakeCommit, r.hurry} {
@@ -152,9 +166,9 @@ func (r *receiver) joinRequest() (*group, *kmsg.JoinGroupRequest) {
 	}
 	subscription.UserData, _ = json.Marshal(mine)
 
-	join, timeout := kmsg.NewPtrJoinGroupRequest(), int32(r.conn.sessionTimeout.Milliseconds())
+	join := kmsg.NewPtrJoinGroupRequest()
 	join.Group, join.MemberID, join.ProtocolType = r.group.id, r.id, "consumer"
-	join.SessionTimeoutMillis, join.RebalanceTimeoutMillis = timeout, timeout
+	join.SessionTimeoutMillis, join.RebalanceTimeoutMillis = int32(r.conn.sessionTimeout.Milliseconds()), int32(r.conn.rebalanceTimeout().Milliseconds())
 	for _, name := range protocols[modeOf(r.intake)] {
 		join.Protocols = append(join.Protocols, kmsg.JoinGroupRequestProtocol{Name: name, Metadata: subscription.AppendTo(nil)})
 	}
@@ -219,8 +233,16 @@ func (r *receiver) heartbeat(ctx context.Context) error {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.id == as.id && (err == nil || errors.Is(err, kerr.RebalanceInProgress)) {
+	switch {
+	case r.id != as.id:
+	case err == nil:
+		r.stableAt = asked
 		r.renewLeaseLocked(asked)
+	case errors.Is(err, kerr.RebalanceInProgress):
+		r.renewLeaseLocked(asked)
+	case errors.Is(err, kerr.UnknownMemberID):
+		r.expelLocked()
+		r.wakeJoin.notify()
 	}
 	if !isRebalancing(err) {
 		return err
@@ -233,7 +255,10 @@ func (r *receiver) heartbeat(ctx context.Context) error {
 
 func (r *receiver) renewLeaseLocked(asked time.Time) {
 	lapsed, end := time.Now().After(r.leaseEnd), asked.Add(r.conn.sessionTimeout)
-	if r.closed || end.Before(r.leaseEnd) {
+	if givenUp := r.stableAt.Add(r.conn.rebalanceTimeout()); givenUp.Before(end) {
+		end = givenUp
+	}
+	if r.closed || !end.After(r.leaseEnd) {
 		return
 	}
 	r.stopLeaseLocked()
