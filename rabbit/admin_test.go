@@ -1,11 +1,14 @@
 package rabbit_test
 
 import (
+	"context"
+	"log/slog"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/mq/mq"
+	"github.com/mq/mq/internal/testbroker"
 )
 
 func TestPurgeAndDeleteNeedNoPlugin(t *testing.T) {
@@ -57,5 +60,28 @@ func (s server) management(t *testing.T) {
 	until(t, "the topic is deleted", func() bool { return c.DeleteTopic(t.Context(), "amq.orders") == nil })
 	if topics, err := c.Topics(t.Context()); err != nil || len(topics) > 0 || dialStock(t, url).ready("mq/backlog/mq/topic/amq.orders") != -1 {
 		t.Errorf("the topics %q are left, or a backlog: %v", topics, err)
+	}
+}
+
+// Past 10,000, a scan goes on through a second member, which sends what it passes over to the back.
+func TestSlowScansGetThroughManyDeadLetters(t *testing.T) {
+	testbroker.Slow(t)
+	const letters = 25_000
+	c, topic := open(t, sharedURL(t), mq.WithLogger(slog.New(slog.DiscardHandler))), uniqueName()
+	_, err := c.Subscribe(t.Context(), topic, "g", mq.HandlerFunc(func(context.Context, *mq.Delivery) error { return mq.Permanent(errDeclined) }))
+	must(t, err)
+	messages, _ := numbered(letters)
+	publish(t, c, topic, messages...)
+	until(t, "all are dead", func() bool { return statsOf(t, c, topic, "g").DeadLetters == letters })
+
+	discarded, err := c.Discard(t.Context(), topic, "g", mq.RedriveIf(func(d *mq.Delivery) bool { return strings.HasSuffix(d.ID, "7") }))
+	must(t, err)
+	listed, lines := map[string]bool{}, 0
+	for d, err := range c.DeadLetters(t.Context(), topic, "g") {
+		must(t, err)
+		listed[d.ID], lines = true, lines+1
+	}
+	if discarded != letters/10 || len(listed) != letters-discarded || lines != len(listed) {
+		t.Errorf("of %d, %d were discarded, and then %d listed in %d lines", letters, discarded, len(listed), lines)
 	}
 }

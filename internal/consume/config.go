@@ -56,6 +56,8 @@ type Config struct {
 	Tags  []string
 	// StartAt is where the group starts if it is new.
 	StartAt time.Time
+	// MaxLeases, if set, bounds the whole window, with what is kept or set aside.
+	MaxLeases int
 	// Raw has every message handed over as it comes, due or not.
 	Raw  bool
 	Pass string

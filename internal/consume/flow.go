@@ -1,6 +1,7 @@
 package consume
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -88,7 +89,7 @@ func (s *Subscription) windowLocked() int {
 	if s.clock < s.overflowUntil { // or what has just gone back would come straight again
 		fitting = min(fitting, s.overflowWindow)
 	}
-	return WithinWindow(s.broker.Caps, min(window+s.headroomLocked(window), fitting))
+	return WithinWindow(s.broker.Caps, min(window+s.headroomLocked(window), fitting, cmp.Or(s.MaxLeases, fitting)))
 }
 
 // headroomLocked keeps three quarters of their window for the handlers, at least.

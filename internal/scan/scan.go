@@ -75,7 +75,7 @@ func (sc *Scan) Run(ctx context.Context) (int, error) {
 	var members []*consume.Subscription
 	for over, disconnected := false, false; err == nil && !over; {
 		// One member can keep only so many; another goes on from there.
-		if most := sc.Caps.MaxWindow; len(members) == 0 || most > 0 && sc.keptSoFar() >= most*len(members) {
+		if most := sc.keptByOne(); len(members) == 0 || most > 0 && sc.keptSoFar() >= most*len(members) {
 			var member *consume.Subscription
 			if member, err = sc.join(ctx); err != nil {
 				break
@@ -212,10 +212,15 @@ func (sc *Scan) depth(ctx context.Context) (int, error) {
 	}
 }
 
+// keptByOne is how many messages a member keeps, or 0 where the broker sets it no bound.
+// Those that rotate get a member of their own, since RabbitMQ looks through all that a
+// channel holds for each acknowledgement.
+func (sc *Scan) keptByOne() int { return min(sc.Caps.MaxWindow, maxKept) }
+
 func (sc *Scan) join(ctx context.Context) (*consume.Subscription, error) {
 	cfg := consume.NewConfig(sc.Queue, sc.handle)
 	cfg.Raw, cfg.Guest, cfg.Concurrency, cfg.MaxInFlight = true, true, 1, consume.WithinWindow(sc.Caps, min(cmp.Or(sc.limit, 256), 256))
-	cfg.Pass = sc.pass
+	cfg.Pass, cfg.MaxLeases = sc.pass, sc.keptByOne()
 	member, err := sc.Subscribe(ctx, cfg)
 	sc.mu.Lock()
 	defer sc.mu.Unlock()
