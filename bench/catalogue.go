@@ -67,7 +67,7 @@ func nsqRows() []row {
 		})
 	for i, r := range rows {
 		// Each topic and channel allocates its whole memory queue.
-		if r.spec.TopicCount > 1 || r.spec.Count >= 1_000_000 {
+		if r.spec.TopicCount > 1 || r.spec.Count >= 1_000_000 || r.spec.Shape == work.Start {
 			rows[i].server = stockNSQServer
 		}
 	}

@@ -26,6 +26,12 @@ func kafkaRows() []row {
 			wide = append(wide, r.on(wideKafkaServer))
 		}
 	}
+	common := b.wide()
+	for i, r := range common {
+		if r.spec.Shape == work.Consume && r.spec.Size == 16 { // or one fetch would hold nearly all
+			common[i] = r.with(count(1_000_000))
+		}
+	}
 	return slices.Concat(
 		headline(
 			b.publish().against(mill, franz).wanting(times(3, mill), times(0.85, franz)),
@@ -33,7 +39,7 @@ func kafkaRows() []row {
 			b.single()),
 		defaults,
 		wide,
-		b.wide(),
+		common,
 		[]row{
 			b.batch().against(franz).wanting(times(0.95)),
 			b.retried(),

@@ -17,12 +17,15 @@ import (
 )
 
 const (
-	// A receiver fetches while it has under two windows and readAhead bytes buffered, at
+	// A receiver fetches while it has under windowsAhead windows and readAhead bytes buffered, at
 	// most maxFetch at a time. A broker always sends one whole batch.
 	readAhead, minFetch, maxFetch = 3 << 20, 64 << 10, 2 << 20
 	// With enough buffered it still looks every glanceEvery at the partitions that have
 	// nothing, up to glanceBytes, so that slow work in one does not hide another.
 	glanceEvery, glanceBytes = 250 * time.Millisecond, 512 << 10
+
+	// windowsAhead keeps quick handlers busy for as long as a fetch takes.
+	windowsAhead = 8
 
 	longestPoll = 2 * time.Second
 	// Interrupting a poll costs its connection, so one that is about to return may.
@@ -212,8 +215,8 @@ func (r *receiver) planLocked(f *fetcher) (parts []*fetchPart, wait time.Duratio
 		}
 	}
 	slices.SortStableFunc(mine, func(a, b *partition) int { return a.fetchedAt.Compare(b.fetchedAt) })
-	maxBytes = max(min(4*r.window*r.typical, maxFetch/brokers), minFetch)
-	f.full = count >= 2*r.window || count > 0 && bytes >= readAhead/brokers
+	maxBytes = max(min(2*windowsAhead*r.window*r.typical, maxFetch/brokers), minFetch)
+	f.full = count >= windowsAhead*r.window || count > 0 && bytes >= readAhead/brokers
 
 	if wait = longestPoll; f.glancedAt.IsZero() || f.failure != nil {
 		wait = 0 // to know soon that the broker answers
@@ -350,12 +353,5 @@ func (r *receiver) reviewReachLocked() {
 	}
 	if r.unreachable.Store(cause != nil && !reached); !r.closed {
 		r.inbox.Degraded(cause)
-	}
-}
-
-// OnBrokerWrite logs the one loss of a connection that the client mends without an error.
-func (r *receiver) OnBrokerWrite(broker kgo.BrokerMetadata, key int16, written int, _, _ time.Duration, err error) {
-	if err != nil && written == 0 && key == kmsg.Fetch.Int16() && !isAny(err, context.Canceled, kgo.ErrClientClosed) {
-		r.conn.cfg.Logger.Warn("mq: connection lost; reconnecting", "to", fmt.Sprintf("broker %d for %s", broker.NodeID, r.intake.Topic), "error", err)
 	}
 }

@@ -92,7 +92,7 @@ func (c *conn) Receive(ctx context.Context, intake driver.Intake, inbox driver.I
 		return nil, err
 	}
 	var err error
-	if r.client, err = c.newClient(min(c.cfg.WriteTimeout, c.sessionTimeout/2), kgo.WithHooks(r)); err != nil {
+	if r.client, err = c.newClient(min(c.cfg.WriteTimeout, c.sessionTimeout/2)); err != nil {
 		return nil, err
 	}
 	r.start()

@@ -134,7 +134,8 @@ func (c *natsGo) Subscribe(ctx context.Context, h Handler) error {
 				}()
 			}
 		}
-		running, err := consumer.Consume(callback, jetstream.PullMaxMessages(cmp.Or(c.InFlight, jetstream.DefaultMaxMessages)))
+		// The server cuts off a client for which it has 64 MB pending.
+		running, err := consumer.Consume(callback, jetstream.PullMaxMessagesWithBytesLimit(cmp.Or(c.InFlight, jetstream.DefaultMaxMessages), 16<<20))
 		if err != nil {
 			return err
 		}
