@@ -41,8 +41,10 @@ func openFranzGo(cfg Config) (*franzGo, error) {
 	}
 	c := &franzGo{Config: cfg, hosts: strings.Split(hosts, ","), partitions: partitions}
 	c.options = []kgo.Opt{kgo.SeedBrokers(c.hosts...), kgo.MetadataMinAge(100 * time.Millisecond), kgo.DialTLSConfig(secure)}
-	producing := []kgo.Opt{kgo.ProducerLinger(0), kgo.ProducerBatchCompression(kgo.NoCompression()),
-		kgo.UnknownTopicRetries(-1)} // a hundred new topics take a while
+	producing := []kgo.Opt{
+		kgo.ProducerLinger(0), kgo.ProducerBatchCompression(kgo.NoCompression()),
+		kgo.UnknownTopicRetries(-1), // a hundred new topics take a while
+	}
 	if cfg.SlowJobs {
 		producing = append(producing, kgo.RecordPartitioner(kgo.RoundRobinPartitioner()))
 	}
